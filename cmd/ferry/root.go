@@ -1,0 +1,43 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+)
+
+func newRootCommand() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "ferry",
+		Short: "A Kafka-compatible broker and MQTT gateway for small machines",
+		Long: `Ferry stores what devices publish over MQTT, serves it to Kafka clients,
+and carries it to a central Kafka cluster whenever the link allows.`,
+		Example: `  ferry demo                                        watch it survive a cut link and a kill
+  ferry serve                                       MQTT on :1883, Kafka on :9092, data in ./data
+  ferry serve --upstream central.example.com:9092   also mirror everything to a cluster
+  ferry status                                      backlog, links and disk of a running gateway`,
+		SilenceErrors: true,
+		SilenceUsage:  true,
+	}
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
+	})
+	root.AddCommand(newVersionCommand())
+	return root
+}
+
+// run executes one command line and returns the exit status.
+func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	root := newRootCommand()
+	root.SetArgs(args)
+	root.SetIn(stdin)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	if err := root.ExecuteContext(ctx); err != nil {
+		_, _ = fmt.Fprintln(stderr, "ferry:", err)
+		return 1
+	}
+	return 0
+}

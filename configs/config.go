@@ -1,0 +1,138 @@
+// Package configs is Ferry's configuration: the schema, its defaults, and a strict loader.
+//
+// Each section has a file with its struct, defaults and validation. A field's `mapstructure` tag is its
+// key. The loader also reads these tags:
+//
+//	oneof:"a,b"     a keyword, in any letter case
+//	ferry:"path"    a path, relative to the file that gives it
+//	ferry:"secret"  never repeated in a message
+//	per:"s,sec"     a size that may be followed by "/s" or "/sec"
+//
+// Every key must be described in docs/configuration.md; a test checks it.
+package configs
+
+import (
+	"os"
+	"strings"
+	"unicode"
+)
+
+const (
+	minMemoryLimit  = 32 * MiB
+	minMessageBytes = 1 * KiB
+	maxMessageBytes = 256 * MiB
+	// A message is held several times over (received, journalled, read back), so it gets only a share of memory.
+	messagesInMemory = 16
+	maxNameLength    = 64
+	maxNodeName      = 253
+)
+
+// Config is the whole configuration.
+type Config struct {
+	Node            Node          `mapstructure:"node"`
+	DataDir         string        `mapstructure:"data_dir" ferry:"path"`
+	MemoryLimit     Size          `mapstructure:"memory_limit"`
+	MaxMessageBytes Size          `mapstructure:"max_message_bytes"`
+	Log             Log           `mapstructure:"log"`
+	Kafka           Kafka         `mapstructure:"kafka"`
+	MQTT            MQTT          `mapstructure:"mqtt"`
+	HTTP            HTTP          `mapstructure:"http"`
+	Auth            Auth          `mapstructure:"auth"`
+	Storage         Storage       `mapstructure:"storage"`
+	Dedup           Dedup         `mapstructure:"dedup"`
+	TopicDefaults   TopicSettings `mapstructure:"topic_defaults"`
+	Topics          []Topic       `mapstructure:"topics"`
+	Routes          []Route       `mapstructure:"routes"`
+	Mirrors         []Mirror      `mapstructure:"mirrors"`
+}
+
+// Node identifies this gateway.
+type Node struct {
+	ID   int32  `mapstructure:"id"`
+	Name string `mapstructure:"name"`
+}
+
+// Log says what is logged and how.
+type Log struct {
+	Level  string `mapstructure:"level" oneof:"debug,info,warn,error"`
+	Format string `mapstructure:"format" oneof:"text,json"`
+}
+
+// unbuilt names the keys that are reserved for features which this version lacks.
+var unbuilt = map[string]string{
+	"tls":        "TLS on Ferry's own listeners",
+	"auth.users": "authentication on Ferry's own listeners",
+	"cluster":    "clustering",
+}
+
+// Default returns the configuration of a gateway that is given no file, variable or flag.
+func Default() *Config {
+	return &Config{
+		Node:            Node{ID: 1, Name: hostName()},
+		DataDir:         "./data",
+		MemoryLimit:     64 * MiB,
+		MaxMessageBytes: 1 * MiB,
+		Log:             Log{Level: "info", Format: "text"},
+		Kafka:           defaultKafka(),
+		MQTT:            defaultMQTT(),
+		HTTP:            defaultHTTP(),
+		Storage:         defaultStorage(),
+		Dedup:           Dedup{Window: 250_000},
+	}
+}
+
+func hostName() string {
+	if name, err := os.Hostname(); err == nil && name != "" {
+		return name
+	}
+	return "ferry"
+}
+
+// Validate checks every section, puts addresses in their full form and reads password files.
+// The error, if any, is a Problems.
+func (c *Config) Validate() error {
+	var found Problems
+	c.validate(report{problems: &found})
+	return found.orNil()
+}
+
+func (c *Config) validate(r report) {
+	c.Node.validate(r.in("node"))
+	if c.DataDir == "" {
+		r.add("data_dir", "", "is empty; name the folder that Ferry keeps its data in")
+	}
+	c.validateMemory(r)
+	c.Kafka.validate(r.in("kafka"))
+	c.MQTT.validate(r.in("mqtt"))
+	c.HTTP.validate(r.in("http"))
+	c.validateListeners(r)
+	c.Storage.validate(r.in("storage"))
+	c.Dedup.validate(r.in("dedup"), c.MemoryLimit)
+	c.TopicDefaults.validate(r.in("topic_defaults"))
+	validateTopics(r.in("topics"), c.Topics)
+	validateRoutes(r.in("routes"), c.Routes)
+	validateMirrors(r.in("mirrors"), c.Mirrors)
+}
+
+func (n *Node) validate(r report) {
+	if n.ID < 0 {
+		r.add("id", n.ID, "is negative; use 0 or more")
+	}
+	if n.Name == "" || len(n.Name) > maxNodeName || strings.ContainsFunc(n.Name, unicode.IsControl) {
+		r.add("name", n.Name, "must be 1 to %d bytes without control characters", maxNodeName)
+	}
+}
+
+func (c *Config) validateMemory(r report) {
+	if c.MemoryLimit < minMemoryLimit {
+		r.add("memory_limit", c.MemoryLimit, "is too small to run in; use at least %v", minMemoryLimit)
+		return
+	}
+	switch size := c.MaxMessageBytes; {
+	case size < minMessageBytes || size > maxMessageBytes:
+		r.add("max_message_bytes", size, "is out of range; use %v to %v", minMessageBytes, maxMessageBytes)
+	case size > c.MemoryLimit/messagesInMemory:
+		r.add("max_message_bytes", size, "does not fit memory_limit (%v); lower it to %v or raise memory_limit to %v",
+			c.MemoryLimit, c.MemoryLimit/messagesInMemory, size*messagesInMemory)
+	}
+}

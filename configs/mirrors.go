@@ -1,0 +1,95 @@
+package configs
+
+import (
+	"path"
+	"regexp"
+	"strings"
+)
+
+// Mirror carries topics to an upstream Kafka cluster.
+type Mirror struct {
+	Name        string     `mapstructure:"name"`
+	Brokers     []string   `mapstructure:"brokers"` // host:port once validated
+	Topics      []string   `mapstructure:"topics"`  // globs, as path.Match reads them
+	Rename      string     `mapstructure:"rename"`
+	Compression string     `mapstructure:"compression" oneof:"zstd,gzip,snappy,lz4,none"`
+	RateLimit   Size       `mapstructure:"rate_limit" per:"s,sec,second"` // bytes a second; 0: none
+	DailyBudget Size       `mapstructure:"daily_budget" per:"d,day"`      // bytes a day; 0: none
+	Priority    []string   `mapstructure:"priority"`                      // globs
+	TLS         *ClientTLS `mapstructure:"tls"`                           // nil: not encrypted
+	SASL        *SASL      `mapstructure:"sasl"`                          // nil: none
+}
+
+// SASL holds a mirror's credentials.
+type SASL struct {
+	Mechanism    string `mapstructure:"mechanism" oneof:"plain,scram-sha-256,scram-sha-512"`
+	Username     string `mapstructure:"username"`
+	Password     string `mapstructure:"password" ferry:"secret"` // once validated, also what PasswordFile holds
+	PasswordFile string `mapstructure:"password_file" ferry:"path"`
+}
+
+// NewMirror returns a mirror with every other key at its default.
+func NewMirror(name string, brokers ...string) Mirror {
+	return Mirror{Name: name, Brokers: brokers, Topics: []string{"*"}, Rename: "{topic}", Compression: "zstd"}
+}
+
+// setDefaults is called on each entry of the list before its keys are read.
+func (m *Mirror) setDefaults() { *m = NewMirror("") }
+
+func validateMirrors(r report, mirrors []Mirror) {
+	seen := names{}
+	for i := range mirrors {
+		seen.check(r.at(i), mirrors[i].Name)
+		mirrors[i].validate(r.at(i))
+	}
+}
+
+func (m *Mirror) validate(r report) {
+	if len(m.Brokers) == 0 {
+		r.add("brokers", nil, "is missing; give the host:port of at least one upstream broker")
+	}
+	for i, broker := range m.Brokers {
+		full, err := parseRemote(broker, kafkaPort)
+		if err != nil {
+			r.in("brokers").at(i).add("", broker, "%v", err)
+			continue
+		}
+		m.Brokers[i] = full
+	}
+	if len(m.Topics) == 0 {
+		r.add("topics", nil, `is empty; list topics or globs, such as "*" for all`)
+	}
+	validateGlobs(r.in("topics"), m.Topics)
+	validateGlobs(r.in("priority"), m.Priority)
+	if !topicName.MatchString(strings.NewReplacer("{topic}", "t", "{node}", "n").Replace(m.Rename)) {
+		r.add("rename", m.Rename, "does not make a topic name; use {topic}, {node}, letters, digits, '.', '_' and '-'")
+	}
+	m.TLS.validate(r.in("tls"))
+	m.SASL.validate(r.in("sasl"))
+}
+
+var globCharacters = regexp.MustCompile(`^[A-Za-z0-9._*?\[\]^-]+$`)
+
+func validateGlobs(r report, globs []string) {
+	for i, glob := range globs {
+		if _, err := path.Match(glob, ""); err != nil || !globCharacters.MatchString(glob) {
+			r.at(i).add("", glob, "can match no Kafka topic; use a topic's name, with * for any run of characters")
+		}
+	}
+}
+
+func (s *SASL) validate(r report) {
+	if s == nil {
+		return
+	}
+	if s.Mechanism == "" {
+		r.add("mechanism", nil, "is missing; use plain, scram-sha-256 or scram-sha-512")
+	}
+	if s.Username == "" {
+		r.add("username", nil, "is missing; give the user that upstream knows")
+	}
+	if s.Password == "" && s.PasswordFile == "" {
+		r.add("password", nil, "is missing; give password or password_file")
+	}
+	resolvePassword(r, &s.Password, &s.PasswordFile)
+}

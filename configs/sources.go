@@ -1,0 +1,103 @@
+package configs
+
+import (
+	"strings"
+	"unicode/utf8"
+)
+
+const maxMQTTString = 65535
+
+// Source is an existing MQTT broker that Ferry subscribes to.
+type Source struct {
+	Name         string     `mapstructure:"name"`
+	URL          string     `mapstructure:"url"` // once validated: tcp, tls, ws or wss, with a port
+	Subscribe    []string   `mapstructure:"subscribe"`
+	ClientID     string     `mapstructure:"client_id"` // empty: made from the gateway's stored id
+	Username     string     `mapstructure:"username"`
+	Password     string     `mapstructure:"password" ferry:"secret"` // once validated, also what PasswordFile holds
+	PasswordFile string     `mapstructure:"password_file" ferry:"path"`
+	TLS          *ClientTLS `mapstructure:"tls"`
+}
+
+// setDefaults is called on each entry of the list before its keys are read.
+func (s *Source) setDefaults() { s.Subscribe = []string{"#"} }
+
+var (
+	sourceSchemes = map[string]string{
+		"tcp": "tcp", "mqtt": "tcp", "tls": "tls", "ssl": "tls", "mqtts": "tls", "ws": "ws", "wss": "wss",
+	}
+	sourcePorts = map[string]string{"tcp": mqttPort, "tls": "8883", "ws": "80", "wss": "443"}
+)
+
+func validateSources(r report, sources []Source) {
+	seen := names{}
+	for i := range sources {
+		seen.check(r.at(i), sources[i].Name)
+		sources[i].validate(r.at(i))
+	}
+}
+
+func (s *Source) validate(r report) {
+	s.validateURL(r)
+	if len(s.Subscribe) == 0 {
+		r.add("subscribe", nil, `is empty; list topic filters, such as "#" for everything`)
+	}
+	for i, filter := range s.Subscribe {
+		if !validFilter(filter) {
+			r.in("subscribe").at(i).add("", filter, "is not an MQTT topic filter; + must fill a level, and # the last one")
+		}
+	}
+	resolvePassword(r, &s.Password, &s.PasswordFile)
+	if s.Password != "" && s.Username == "" {
+		r.add("username", nil, "is missing; MQTT sends a password only with a user name")
+	}
+	s.TLS.validate(r.in("tls"))
+}
+
+func (s *Source) validateURL(r report) {
+	a, err := parseAddress(s.URL)
+	if err == nil {
+		err = a.checkRemote()
+	}
+	if err != nil {
+		r.add("url", s.URL, "%v", err)
+		return
+	}
+	if a.scheme == "" {
+		a.scheme = "tcp"
+		if s.TLS != nil {
+			a.scheme = "tls"
+		}
+	}
+	a.scheme = sourceSchemes[a.scheme]
+	if a.port == "" {
+		a.port = sourcePorts[a.scheme]
+	}
+	webSocket := strings.HasPrefix(a.scheme, "ws")
+	if !webSocket && a.path == "/" {
+		a.path = ""
+	}
+	switch {
+	case a.scheme == "":
+		r.add("url", s.URL, "has an unknown scheme; use tcp://, tls://, ws:// or wss://")
+	case s.TLS != nil && (a.scheme == "tcp" || a.scheme == "ws"):
+		r.add("url", s.URL, "is not encrypted, although tls is set; use tls:// or wss://, or remove tls")
+	case !webSocket && a.path != "":
+		r.add("url", s.URL, "has a path; remove it, and list topics under subscribe")
+	default:
+		s.URL = a.String()
+	}
+}
+
+func validFilter(filter string) bool {
+	if filter == "" || len(filter) > maxMQTTString || !utf8.ValidString(filter) || strings.ContainsRune(filter, 0) {
+		return false
+	}
+	levels := strings.Split(filter, "/")
+	for i, level := range levels {
+		if strings.ContainsAny(level, "+#") && level != "+" && (level != "#" || i != len(levels)-1) {
+			return false
+		}
+	}
+	return true
+}

@@ -1,0 +1,55 @@
+package configs
+
+import "time"
+
+const (
+	minStorageBytes   = 32 * MiB
+	maxCommitInterval = 10 * time.Second
+	maxSyncInterval   = time.Hour
+	// memoryPerGUID is how much of memory_limit each entry of the dedup window calls for.
+	memoryPerGUID = 128
+)
+
+// Storage bounds the data folder and says when it is synced.
+type Storage struct {
+	MaxBytes       Size          `mapstructure:"max_bytes"`
+	MinFree        Size          `mapstructure:"min_free"`
+	WhenFull       string        `mapstructure:"when_full" oneof:"reject,drop_oldest"`
+	Sync           string        `mapstructure:"sync" oneof:"always,interval"`
+	SyncInterval   time.Duration `mapstructure:"sync_interval"`
+	CommitInterval time.Duration `mapstructure:"commit_interval"`
+}
+
+// Dedup sizes the filter for repeated GUIDs.
+type Dedup struct {
+	Window int `mapstructure:"window"` // 0: off
+}
+
+func defaultStorage() Storage {
+	return Storage{
+		MaxBytes: 1 * GiB, MinFree: 64 * MiB, WhenFull: "reject",
+		Sync: "always", SyncInterval: 5 * time.Second, CommitInterval: 50 * time.Millisecond,
+	}
+}
+
+func (s *Storage) validate(r report) {
+	if s.MaxBytes < minStorageBytes {
+		r.add("max_bytes", s.MaxBytes, "leaves no room for records; use at least %v", minStorageBytes)
+	}
+	if s.SyncInterval < time.Millisecond || s.SyncInterval > maxSyncInterval {
+		r.add("sync_interval", s.SyncInterval, "is out of range; use 1ms to 1h")
+	}
+	if s.CommitInterval < 0 || s.CommitInterval > maxCommitInterval {
+		r.add("commit_interval", s.CommitInterval, "is out of range; use 0s to %v", maxCommitInterval)
+	}
+}
+
+func (d *Dedup) validate(r report, memoryLimit Size) {
+	most := max(memoryLimit, minMemoryLimit) / memoryPerGUID
+	switch {
+	case d.Window < 0:
+		r.add("window", d.Window, "is negative; use 0 to turn deduplication off")
+	case Size(d.Window) > most:
+		r.add("window", d.Window, "does not fit memory_limit (%v); lower it to %d or raise memory_limit", memoryLimit, most)
+	}
+}
