@@ -7,6 +7,7 @@
 //	ferry:"path"    a path, relative to the file that gives it
 //	ferry:"secret"  never repeated in a message
 //	per:"s,sec"     a size that may be followed by "/s" or "/sec"
+//	unlimited:"w"   the word w, or -1, may be given for no limit
 //
 // Every key must be described in docs/configuration.md; a test checks it.
 package configs
@@ -44,6 +45,9 @@ type Config struct {
 	Topics          []Topic       `mapstructure:"topics"`
 	Routes          []Route       `mapstructure:"routes"`
 	Mirrors         []Mirror      `mapstructure:"mirrors"`
+
+	origins  map[string]string // by key: the line, variable or flag that gave it
+	warnings []string
 }
 
 // Node identifies this gateway.

@@ -84,14 +84,17 @@ func show(value any) string {
 	case nil:
 		return ""
 	case string:
-		v = userInfo.ReplaceAllString(v, "$1***@")
-		if runes := []rune(v); len(runes) > maxShown {
-			v = string(runes[:maxShown]) + "..."
-		}
-		return strconv.Quote(v)
+		return strconv.Quote(shorten(userInfo.ReplaceAllString(v, "$1***@")))
 	default:
 		return fmt.Sprint(v)
 	}
+}
+
+func shorten(text string) string {
+	if runes := []rune(text); len(runes) > maxShown {
+		return string(runes[:maxShown]) + "..."
+	}
+	return text
 }
 
 var plainName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`)

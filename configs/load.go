@@ -1,0 +1,157 @@
+package configs
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"reflect"
+	"strings"
+
+	"github.com/spf13/pflag"
+	"github.com/spf13/viper"
+)
+
+// Load builds the configuration from the defaults, the file that --config names, FERRY_* variables and the
+// flags of AddFlags, each overriding those before it. The error is a Problems. With it comes as much of the
+// configuration as could be read (nil if the file could not be parsed), so that a caller can look for more.
+func Load(flags *pflag.FlagSet) (*Config, error) {
+	l := &loader{flags: flags, keys: keysOf(reflect.TypeFor[Config]())}
+	l.origins = map[string]string{}
+	l.layers = viper.NewWithOptions(viper.WithDecoderRegistry(l))
+	if err := errors.Join(l.bind(), l.readFile()); err != nil {
+		if problem, ok := errors.AsType[Problem](err); ok {
+			return nil, Problems{problem}
+		}
+		return nil, err
+	}
+	config := Default()
+	for _, k := range l.keys {
+		if n := l.value(k); n != nil {
+			l.decode(k.name, n, reflect.ValueOf(config).Elem().FieldByIndex(k.index), k.tag)
+		}
+	}
+	l.addUpstream(config)
+	config.warnings = l.checkVariables(l.keys)
+	config.origins = l.origins
+
+	var invalid Problems
+	config.validate(report{problems: &invalid})
+	for _, p := range invalid {
+		if !l.explained(p.Key) {
+			p.Origin = originOf(l.origins, p.Key)
+			l.problems = append(l.problems, p)
+		}
+	}
+	return config, l.problems.orNil()
+}
+
+// Warnings lists what Load ignored.
+func (c *Config) Warnings() []string { return c.warnings }
+
+// Problem describes a mistake that another package found under a key, with where that key was given.
+func (c *Config) Problem(key string, err error) Problem {
+	return Problem{Origin: originOf(c.origins, key), Key: key, Advice: err.Error()}
+}
+
+// loader leaves the order of the layers to viper, but parses the file for it: viper's own decoders
+// would turn `password: 0123` into 83, and drop repeated keys and keys without a value.
+type loader struct {
+	decoder
+	layers *viper.Viper
+	flags  *pflag.FlagSet
+	keys   []key
+	file   document
+}
+
+func (l *loader) bind() error {
+	errs := []error{l.bindKey(key{name: configFlag}, configFlag), l.bindKey(key{name: upstreamFlag}, upstreamFlag)}
+	for _, k := range l.keys {
+		errs = append(errs, l.bindKey(k, flagOf[k.name]))
+	}
+	return errors.Join(errs...)
+}
+
+func (l *loader) bindKey(k key, flag string) error {
+	if l.flags.Changed(flag) {
+		if err := l.layers.BindPFlag(k.name, l.flags.Lookup(flag)); err != nil {
+			return err
+		}
+	}
+	return l.layers.BindEnv(k.name, k.variable())
+}
+
+func (l *loader) readFile() (err error) {
+	name := l.layers.GetString(configFlag)
+	if name == "" {
+		if l.flags.Changed(configFlag) {
+			return Problem{Origin: "--" + configFlag, Advice: "is empty; name a file, or leave the flag out"}
+		}
+		return nil
+	}
+	if l.file, err = readDocument(name); err != nil {
+		return err
+	}
+	l.layers.SetConfigType(l.file.format())
+	return l.layers.ReadConfig(bytes.NewReader(l.file.text))
+}
+
+// Decoder implements viper.DecoderRegistry.
+func (l *loader) Decoder(string) (viper.Decoder, error) { return l, nil }
+
+// Decode implements viper.Decoder: it gives viper the file's values as nodes, by their dotted keys.
+func (l *loader) Decode(_ []byte, into map[string]any) error {
+	root, err := l.file.parse()
+	if err != nil {
+		return err
+	}
+	if root.kind != kindTable && root.kind != kindNull {
+		return l.file.problem(0, "holds no keys; write lines such as 'data_dir: ./data', with a space after the colon")
+	}
+	for name, value := range l.collect("", root, l.keys) {
+		into[name] = value
+	}
+	return nil
+}
+
+// value returns what the topmost layer says of a key, or nil if none gives it.
+func (l *loader) value(k key) *node {
+	origin := k.variable()
+	if flag := flagOf[k.name]; l.flags.Changed(flag) {
+		origin = "--" + flag
+	}
+	text := ""
+	switch v := l.layers.Get(k.name).(type) {
+	case nil:
+		return nil
+	case *node:
+		return v
+	case []string:
+		text = strings.Join(v, ",")
+	default:
+		text = fmt.Sprint(v)
+	}
+	bracketed := strings.HasPrefix(text, "{") || strings.HasPrefix(text, "[") && strings.HasSuffix(text, "]")
+	if k.typ.Kind() != reflect.Slice || !bracketed {
+		return &node{kind: kindText, text: text, origin: origin}
+	}
+	n, err := document{name: origin, text: []byte(text)}.parseYAML()
+	if problem, ok := errors.AsType[Problem](err); ok {
+		l.problems = append(l.problems, problem)
+	}
+	return n
+}
+
+func (l *loader) addUpstream(config *Config) {
+	n := l.value(key{name: upstreamFlag, typ: reflect.TypeFor[[]string]()})
+	if n == nil {
+		return
+	}
+	if l.flags.Changed(upstreamFlag) {
+		n.origin = "--" + upstreamFlag
+	}
+	at := fmt.Sprintf("mirrors[%d]", len(config.Mirrors))
+	l.origins[at] = n.origin
+	mirror := NewMirror(upstreamMirror)
+	l.decode(at+".brokers", n, reflect.ValueOf(&mirror.Brokers).Elem(), "")
+	config.Mirrors = append(config.Mirrors, mirror)
+}

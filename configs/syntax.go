@@ -1,0 +1,213 @@
+package configs
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode/utf16"
+	"unicode/utf8"
+
+	"github.com/pelletier/go-toml/v2"
+)
+
+// maxDepth is deeper than any key of the schema, and stops runaway nesting.
+const maxDepth = 16
+
+// document is the text of a configuration file, or of one variable or flag.
+type document struct {
+	name string
+	dir  string
+	text []byte
+	file bool
+}
+
+// at names a line of the document; 0 is the document as a whole.
+func (d document) at(line int) string {
+	if line == 0 || !d.file {
+		return d.name
+	}
+	return d.name + ":" + strconv.Itoa(line)
+}
+
+func (d document) lineOf(offset int) int {
+	return 1 + bytes.Count(d.text[:min(offset, len(d.text))], []byte("\n"))
+}
+
+func (d document) node(kind nodeKind, text string, line int) *node {
+	return &node{kind: kind, text: text, origin: d.at(line), dir: d.dir}
+}
+
+func (d document) problem(line int, advice string, args ...any) error {
+	return Problem{Origin: d.at(line), Advice: fmt.Sprintf(advice, args...)}
+}
+
+// readDocument reads a file as any editor may have saved it, and gives UTF-8 with plain line ends.
+func readDocument(name string) (document, error) {
+	d := document{name: name, dir: filepath.Dir(name), file: true}
+	data, err := readFile(name)
+	if err != nil {
+		return d, d.problem(0, "%v", err)
+	}
+	data = bytes.TrimPrefix(fromUTF16(data), []byte("\ufeff"))
+	d.text = []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data)))
+	if bad := bytes.IndexFunc(d.text, func(r rune) bool { return r == 0 || r == utf8.RuneError }); bad >= 0 {
+		return d, d.problem(d.lineOf(bad), "is not UTF-8 text; save the file as UTF-8")
+	}
+	return d, nil
+}
+
+func fromUTF16(data []byte) []byte {
+	var order binary.ByteOrder
+	switch {
+	case len(data)%2 != 0:
+		return data
+	case bytes.HasPrefix(data, []byte{0xff, 0xfe}):
+		order = binary.LittleEndian
+	case bytes.HasPrefix(data, []byte{0xfe, 0xff}):
+		order = binary.BigEndian
+	default:
+		return data
+	}
+	units := make([]uint16, len(data)/2)
+	for i := range units {
+		units[i] = order.Uint16(data[2*i:])
+	}
+	return []byte(string(utf16.Decode(units)))
+}
+
+// format goes by the file's extension, or else by what its text parses as.
+func (d document) format() string {
+	switch extension := strings.ToLower(filepath.Ext(d.name)); extension {
+	case ".yaml", ".yml":
+		return "yaml"
+	case ".toml", ".json":
+		return extension[1:]
+	}
+	if json.Valid(d.text) {
+		return "json"
+	}
+	if toml.Unmarshal(d.text, new(map[string]any)) == nil {
+		return "toml"
+	}
+	return "yaml"
+}
+
+func (d document) parse() (*node, error) {
+	switch d.format() {
+	case "toml":
+		return d.parseTOML()
+	case "json":
+		return d.parseJSON()
+	default:
+		return d.parseYAML()
+	}
+}
+
+func (d document) parseTOML() (*node, error) {
+	var table map[string]any
+	if err := toml.Unmarshal(d.text, &table); err != nil {
+		line := 0
+		if decodeErr, ok := errors.AsType[*toml.DecodeError](err); ok {
+			line, _ = decodeErr.Position()
+		}
+		return nil, d.problem(line, `is not valid TOML (%s); text, sizes and durations need quotes, as in retention = "7d"`,
+			printable(strings.TrimPrefix(err.Error(), "toml: ")))
+	}
+	return d.fromTOML(table), nil
+}
+
+func (d document) fromTOML(value any) *node {
+	switch v := value.(type) {
+	case map[string]any:
+		n := d.node(kindTable, "", 0)
+		for _, key := range slices.Sorted(maps.Keys(v)) {
+			n.fields = append(n.fields, field{key, d.fromTOML(v[key])})
+		}
+		return n
+	case []any:
+		n := d.node(kindList, "", 0)
+		for _, item := range v {
+			n.items = append(n.items, d.fromTOML(item))
+		}
+		return n
+	case string:
+		return d.node(kindText, v, 0)
+	case bool:
+		return d.node(kindBoolean, strconv.FormatBool(v), 0)
+	case float64:
+		return d.node(kindNumber, strconv.FormatFloat(v, 'f', -1, 64), 0)
+	default:
+		return d.node(kindNumber, fmt.Sprint(v), 0)
+	}
+}
+
+func (d document) parseJSON() (*node, error) {
+	if len(bytes.TrimSpace(d.text)) == 0 {
+		return d.node(kindNull, "", 0), nil
+	}
+	if err := json.Unmarshal(d.text, new(json.RawMessage)); err != nil {
+		line := 0
+		if syntaxErr, ok := errors.AsType[*json.SyntaxError](err); ok {
+			line = d.lineOf(max(int(syntaxErr.Offset)-1, 0))
+		}
+		return nil, d.problem(line, "is not valid JSON (%v); it allows no comments, single quotes or trailing commas", err)
+	}
+	tokens := json.NewDecoder(bytes.NewReader(d.text))
+	tokens.UseNumber()
+	return d.fromJSON(tokens, 0)
+}
+
+func (d document) fromJSON(tokens *json.Decoder, depth int) (*node, error) {
+	token, err := tokens.Token()
+	if err != nil {
+		return nil, err
+	}
+	line := d.lineOf(int(tokens.InputOffset()))
+	switch v := token.(type) {
+	case string:
+		return d.node(kindText, v, line), nil
+	case json.Number:
+		return d.node(kindNumber, v.String(), line), nil
+	case bool:
+		return d.node(kindBoolean, strconv.FormatBool(v), line), nil
+	case nil:
+		return d.node(kindNull, "", line), nil
+	}
+	if depth > maxDepth {
+		return nil, d.problem(line, "is nested too deeply; check that it is the right file")
+	}
+	n := d.node(kindList, "", line)
+	for tokens.More() {
+		item, err := d.fromJSON(tokens, depth+1)
+		if err != nil {
+			return nil, err
+		}
+		n.items = append(n.items, item)
+	}
+	if token == json.Delim('{') {
+		for pair := range slices.Chunk(n.items, 2) {
+			n.fields = append(n.fields, field{pair[0].text, pair[1]})
+		}
+		n.kind, n.items = kindTable, nil
+	}
+	if _, err := tokens.Token(); err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	return n, nil
+}
+
+// printable keeps text that came from a file from acting on the terminal.
+func printable(text string) string {
+	if strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
+		return strconv.Quote(text)
+	}
+	return text
+}
