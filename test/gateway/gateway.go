@@ -1,0 +1,159 @@
+// Package gateway runs the real ferry binary for tests and benchmarks.
+package gateway
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"ferry/test/peers"
+)
+
+var web = http.Client{Timeout: 30 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
+
+// Gateway is one `ferry serve`. It keeps its data and its ports from one Start to the next, and is
+// killed when the test ends. Its methods are for the test's own goroutine.
+type Gateway struct {
+	// The first listener of each protocol, as host:port.
+	KafkaAddr, MQTTAddr, HTTPAddr string
+	DataDir, ConfigFile           string
+
+	// Env holds more variables for the next Start, as NAME=value.
+	Env []string
+	// Program, when set, is run in place of the built binary: an emulator and its binary, for instance.
+	Program []string
+
+	t       testing.TB
+	log     peers.Log
+	process *peers.Process
+	peakRSS int64
+}
+
+// Start is New followed by Start.
+func Start(t testing.TB, yaml string) *Gateway {
+	t.Helper()
+	g := New(t, yaml)
+	g.Start()
+	return g
+}
+
+// New chooses a gateway's folder and ports and calls Configure, but does not start it.
+func New(t testing.TB, yaml string) *Gateway {
+	t.Helper()
+	dir := t.TempDir()
+	g := &Gateway{t: t, DataDir: filepath.Join(dir, "data"), ConfigFile: filepath.Join(dir, "ferry.yaml")}
+	g.Configure(yaml)
+	g.log.ShowOnFailure(t, "ferry at "+g.KafkaAddr)
+	return g
+}
+
+// Start runs the gateway and waits for /healthz.
+func (g *Gateway) Start() {
+	g.t.Helper()
+	program := g.Program
+	if program == nil {
+		program = []string{Build(g.t)}
+	}
+	cmd := command(program[0], slices.Concat(program[1:], []string{"serve", "--config", g.ConfigFile}))
+	cmd.Env = append(cmd.Env, g.Env...)
+	g.process = peers.Spawn(g.t, cmd, &g.log)
+	g.Await("ferry to start", func() error {
+		_, err := g.get("/healthz")
+		return err
+	})
+}
+
+// Await waits until check returns nil, and fails at once if the gateway ends meanwhile.
+func (g *Gateway) Await(what string, check func() error) {
+	g.t.Helper()
+	g.process.Await(g.t, what, check)
+}
+
+// Stop sends SIGTERM. Any exit status but 0 fails the test.
+func (g *Gateway) Stop() {
+	g.t.Helper()
+	g.notePeakRSS()
+	g.process.Signal(syscall.SIGTERM)
+	for deadline := time.Now().Add(peers.Patience); !g.process.Exited() && time.Now().Before(deadline); {
+		g.notePeakRSS() // the last checkpoint counts too
+		time.Sleep(2 * time.Millisecond)
+	}
+	g.process.Kill()
+	if err := g.process.Wait(g.t); err != nil {
+		g.t.Fatalf("ferry did not stop cleanly on SIGTERM: %v", err)
+	}
+}
+
+// Kill ends the gateway with SIGKILL. It fails the test if the gateway had already ended.
+func (g *Gateway) Kill() {
+	g.t.Helper()
+	if g.process.Exited() {
+		g.t.Fatalf("ferry ended before it was killed: %v", g.process.Wait(g.t))
+	}
+	g.notePeakRSS()
+	g.process.Kill()
+}
+
+// Restart is Stop followed by Start.
+func (g *Gateway) Restart() {
+	g.t.Helper()
+	g.Stop()
+	g.Start()
+}
+
+// Pid returns the id of the current process.
+func (g *Gateway) Pid() int { return g.process.Pid() }
+
+// Logs returns the output of all runs.
+func (g *Gateway) Logs() string { return g.log.String() }
+
+// Status decodes /api/status into a struct or a map.
+func (g *Gateway) Status(into any) {
+	g.t.Helper()
+	body, err := g.get("/api/status")
+	g.must(err)
+	g.must(json.Unmarshal(body, into))
+}
+
+// PeakRSS returns the most resident memory that any run has had, in bytes.
+func (g *Gateway) PeakRSS() int64 {
+	g.t.Helper()
+	g.notePeakRSS()
+	if g.peakRSS == 0 {
+		g.t.Fatal("could not read VmHWM from /proc: measuring memory needs Linux")
+	}
+	return g.peakRSS
+}
+
+func (g *Gateway) notePeakRSS() {
+	if !g.process.Exited() {
+		peak, _ := peers.PeakRSS(g.Pid()) // fails while the process is ending
+		g.peakRSS = max(g.peakRSS, peak)
+	}
+}
+
+func (g *Gateway) get(path string) ([]byte, error) {
+	response, err := web.Get("http://" + g.HTTPAddr + path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = response.Body.Close() }()
+	body, err := io.ReadAll(response.Body)
+	if err == nil && response.StatusCode != http.StatusOK {
+		err = fmt.Errorf("GET %s: %s: %s", path, response.Status, body)
+	}
+	return body, err
+}
+
+func (g *Gateway) must(err error) {
+	g.t.Helper()
+	if err != nil {
+		g.t.Fatal(err)
+	}
+}

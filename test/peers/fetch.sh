@@ -1,0 +1,101 @@
+#!/usr/bin/env bash
+# Fetches the peers of the interop tests into $FERRY_PEERS (by default .cache/ in the repository).
+# Usage: fetch.sh [kafka] [python] [node]     With no argument, all three, side by side.
+# A peer is fetched again only when the files in its folder here, or its runtime, have changed.
+set -euo pipefail
+
+here=$(cd "$(dirname "$0")" && pwd)
+cache=${FERRY_PEERS:-$here/../../.cache}
+mkdir -p "$cache"
+cache=$(cd "$cache" && pwd -P)
+
+fetch_python() {
+  python3 -m venv .
+  bin/pip install --quiet --disable-pip-version-check --requirement "$here/python/requirements.txt"
+}
+
+fetch_node() {
+  cp "$here/node/package.json" .
+  npm install --no-audit --no-fund --no-package-lock --ignore-scripts --loglevel=error
+}
+
+fetch_kafka() {
+  MAVEN_OPTS="${MAVEN_OPTS:-} -XX:TieredStopAtLevel=1" mvn --batch-mode --quiet --file "$here/kafka/pom.xml" \
+    org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies \
+    -DincludeScope=runtime -DoutputDirectory="$PWD/libs"
+  printf '%s\n' "$PWD"/libs/*.jar | paste -sd: >classpath
+  archive_classes
+}
+
+# Runs a broker and a few tools once and archives the classes that they load, which halves the
+# time that each later JVM takes to start.
+archive_classes() {
+  local java=(java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xmx512m -cp "$(cat classpath)")
+  local port controller
+  read -r port controller < <(python3 -c '
+import socket
+print(*[s.getsockname()[1] for s in [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]])')
+  mkdir training
+  cat "$here/kafka/server.properties" - >training/server.properties <<END
+listeners=PLAINTEXT://127.0.0.1:$port,CONTROLLER://127.0.0.1:$controller
+controller.quorum.voters=1@127.0.0.1:$controller
+log.dirs=$PWD/training/data
+END
+  record() { "${java[@]}" -XX:DumpLoadedClassList="training/$1.classes" "$@"; }
+  record kafka.tools.StorageTool format --cluster-id ZmVycnktdHJhaW5pbmctMQ --config training/server.properties
+  "${java[@]}" -XX:DumpLoadedClassList=training/broker.classes kafka.Kafka training/server.properties &
+  broker=$!
+  trap 'kill "$broker"' EXIT
+  local topic=(--bootstrap-server "127.0.0.1:$port" --topic training) tools=org.apache.kafka.tools
+  record $tools.TopicCommand "${topic[@]}" --create
+  echo record | record $tools.ConsoleProducer "${topic[@]}"
+  record $tools.consumer.ConsoleConsumer "${topic[@]}" --from-beginning --max-messages 1 --timeout-ms 120000
+  trap - EXIT
+  kill "$broker"
+  wait "$broker" || true
+  # Each list numbers its classes from zero, and only classes of other loaders need the numbers.
+  grep -hv ' source: ' training/*.classes | sed 's/ id: .*//' | awk '!seen[$0]++' >training/all
+  "${java[@]}" -Xshare:dump -XX:SharedClassListFile=training/all -XX:SharedArchiveFile=classes.jsa
+  rm -r training
+}
+
+runtime_of() {
+  case $1 in
+    kafka) java -Xshare:auto -version 2>&1 ;;
+    python) python3 --version ;;
+    node) node --version ;;
+    *) echo "fetch.sh: no peer is called $1; choose from kafka, python and node" >&2; return 1 ;;
+  esac
+}
+
+fetch() {
+  local peer=$1 runtime stamp
+  runtime=$(runtime_of "$peer") || { echo "fetch.sh: $peer cannot run here. $runtime" >&2; return 1; }
+  # The place counts too: a virtual environment and a class archive hold absolute paths.
+  stamp=$({ echo "$cache $runtime"; cat "$here/$peer"/*; } | cksum)
+  exec 9>"$cache/$peer.lock"
+  if command -v flock >/dev/null; then flock 9; fi
+  [ "$(cat "$cache/$peer/.fetched" 2>/dev/null)" != "$stamp" ] || return 0
+
+  echo "fetching $peer into $cache/$peer"
+  rm -rf "${cache:?}/$peer"
+  mkdir "$cache/$peer"
+  cd "$cache/$peer"
+  "fetch_$peer" >"$cache/$peer.log" 2>&1 &
+  if ! wait $!; then
+    tail -n 30 "$cache/$peer.log" >&2
+    echo "fetch.sh: fetching $peer failed; see $cache/$peer.log" >&2
+    return 1
+  fi
+  echo "$stamp" >.fetched
+}
+
+[ $# -gt 0 ] || set -- kafka python node
+jobs=()
+for peer in "$@"; do
+  fetch "$peer" &
+  jobs+=($!)
+done
+status=0
+for job in "${jobs[@]}"; do wait "$job" || status=1; done
+exit $status
