@@ -1,0 +1,80 @@
+# See docs/testing.md. build, run, demo, test and cross need only Go.
+
+GOLANGCI_LINT_VERSION := v2.15.0
+
+FERRY_PEERS ?= $(CURDIR)/.cache
+GOLANGCI_LINT ?= $(FERRY_PEERS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+PYTHON_TOOLS := $(FERRY_PEERS)/python/bin
+
+# Empty where there is no C compiler or no race detector. `make test RACE=` turns it off.
+RACE ?= $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && go list -race errors >/dev/null 2>&1 && echo -race)
+
+# Every go command, also one that a test starts, gets the same flags and so shares the build cache.
+GO_ENV := CGO_ENABLED=0 GOFLAGS="$(shell go env GOFLAGS) -trimpath"
+
+# A recording to replay in place of generated readings.
+FERRY_READINGS ?= $(abspath $(wildcard ../shared/data/pumps.txt.gz))
+TEST_ENV := $(GO_ENV) FERRY_PEERS="$(FERRY_PEERS)" FERRY_READINGS="$(FERRY_READINGS)"
+
+# These are not settings of `ferry serve`, so they must not reach it from make's command line.
+unexport FERRY_PEERS FERRY_READINGS
+
+MODULES = $(dir $(shell find . -name go.mod -not -path './.*'))
+PRODUCT_PYTHON = $(shell find . -name '*.py' -not -path './.*' -not -path './test/*')
+CROSS := $(addprefix dist/ferry-linux-,amd64 armv6 armv7 arm64)
+
+.PHONY: build run demo test test-32 lint cross peers interop smoke-armv6 bench linter clean $(CROSS)
+
+build:
+	$(GO_ENV) go build -o bin/ferry ./cmd/ferry
+
+run: build
+	bin/ferry serve $(if $(UPSTREAM),--upstream $(UPSTREAM)) $(ARGS)
+
+demo: build
+	bin/ferry demo $(ARGS)
+
+test:
+	$(TEST_ENV) $(if $(RACE),CGO_ENABLED=1) go test $(RACE) $(ARGS) ./...
+
+test-32:
+	$(TEST_ENV) GOARCH=386 go test $(ARGS) ./...
+
+lint: linter
+	@unformatted=$$(gofmt -l $(wildcard */)) && [ -z "$$unformatted" ] || { echo "run gofmt -w on: $$unformatted"; exit 1; }
+	for module in $(MODULES); do \
+		(cd $$module && export $(GO_ENV) && go vet -tags interop,bench ./... && "$(GOLANGCI_LINT)" run ./...) || exit 1; \
+	done
+	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh python
+	"$(PYTHON_TOOLS)/ruff" check .
+	"$(PYTHON_TOOLS)/ruff" format --check --exclude '*.md' .
+	$(if $(PRODUCT_PYTHON),"$(PYTHON_TOOLS)/mypy" --strict --ignore-missing-imports $(PRODUCT_PYTHON))
+
+linter: $(GOLANGCI_LINT)
+
+$(GOLANGCI_LINT):
+	$(GO_ENV) GOBIN="$(@D)" go install -ldflags='-s -w' github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+cross: $(CROSS)
+
+dist/ferry-linux-amd64: TARGET := GOARCH=amd64
+dist/ferry-linux-armv6: TARGET := GOARCH=arm GOARM=6
+dist/ferry-linux-armv7: TARGET := GOARCH=arm GOARM=7
+dist/ferry-linux-arm64: TARGET := GOARCH=arm64
+$(CROSS):
+	$(GO_ENV) GOOS=linux $(TARGET) go build -ldflags='-s -w' -o $@ ./cmd/ferry
+
+peers:
+	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh
+
+interop: peers
+	$(TEST_ENV) go test -tags interop -count=1 -timeout 30m $(ARGS) ./test/interop/$(or $(SUITE),...)
+
+smoke-armv6: dist/ferry-linux-armv6
+	$(TEST_ENV) go test -tags interop -count=1 $(ARGS) ./test/armv6
+
+bench: peers
+	$(TEST_ENV) go test -tags bench -count=1 -timeout 0 -p 1 -v -bench . $(ARGS) ./test/bench/...
+
+clean:
+	rm -rf bin dist
