@@ -1,0 +1,88 @@
+package state
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"github.com/dgraph-io/badger/v4"
+
+	"ferry/storage/vfs"
+)
+
+// witnessFile holds a count of transactions that Badger has synced. Losing
+// its newest file takes Badger back to a consistent past, tally and all, which
+// only a record kept outside it can expose.
+const witnessFile = "APPLIED"
+
+// audit reads everything, compares it with the tally and the witness, and
+// deletes chunks that a crash left without an entry.
+func (s *badgerDB) audit() error {
+	var (
+		stored tally
+		digest uint64
+		parts  [][]byte
+		named  = map[uint64]bool{}
+	)
+	err := s.db.View(func(txn *badger.Txn) error {
+		return scanRaw(txn, "", func(key, value []byte) (err error) {
+			switch string(key[:1]) {
+			case tallyKey:
+				stored, err = decodeTally(value)
+				return err
+			case chunkPrefix:
+				parts = append(parts, bytes.Clone(key))
+			default:
+				named[chunksOf(value).id] = true
+			}
+			digest += hashPair(key, value)
+			return nil
+		})
+	})
+	if err != nil {
+		return err
+	}
+	if digest != stored.digest {
+		return errors.New("entries are missing or changed")
+	}
+	if seen := s.readWitness(); stored.transactions < seen {
+		return fmt.Errorf("it holds %d of %d transactions", stored.transactions, seen)
+	}
+	return s.write(func(w *writer) error {
+		for _, key := range parts {
+			if !named[binary.BigEndian.Uint64(key[1:])] {
+				if _, err := w.put(key, nil); err != nil {
+					return err
+				}
+			}
+		}
+		return nil
+	})
+}
+
+// readWitness returns zero for a missing or torn file, which proves nothing.
+func (s *badgerDB) readWitness() uint64 {
+	data, _ := vfs.ReadFile(vfs.OS, filepath.Join(s.dir, witnessFile), 12)
+	if count, ok := stripChecksum(data); ok && len(count) == 8 {
+		return binary.BigEndian.Uint64(count)
+	}
+	return 0
+}
+
+func (s *badgerDB) writeWitness(transactions uint64) error {
+	// Badger does not sync the folder entry of a new memtable log.
+	if err := vfs.OS.SyncDir(s.dir); err != nil {
+		return err
+	}
+	f, err := vfs.OS.OpenWrite(filepath.Join(s.dir, witnessFile))
+	if err != nil {
+		return err
+	}
+	data := appendChecksum(binary.BigEndian.AppendUint64(nil, transactions))
+	if _, err = f.WriteAt(data, 0); err == nil {
+		err = f.Sync()
+	}
+	return errors.Join(err, f.Close())
+}

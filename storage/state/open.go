@@ -1,0 +1,171 @@
+package state
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/dgraph-io/badger/v4"
+	"github.com/dgraph-io/badger/v4/options"
+
+	"ferry/storage/vfs"
+)
+
+// maxAside bounds what is kept of a damaged folder.
+const maxAside = 1 << 20
+
+// badgerOptions are small enough that a flush and the compactions it starts
+// fit in Headroom together.
+func badgerOptions(dir string, log *slog.Logger) badger.Options {
+	return badger.DefaultOptions(dir).
+		WithLogger(&badgerLog{log: log}).
+		WithSyncWrites(true).
+		WithBypassLockGuard(true). // package storage locks the whole data folder
+		WithMemTableSize(512 << 10).WithNumMemtables(2).
+		WithValueThreshold(2 * chunkSize).WithValueLogFileSize(1 << 20).
+		WithBlockCacheSize(0).WithIndexCacheSize(0).WithCompression(options.None).
+		WithNumCompactors(2).WithNumLevelZeroTables(2).WithNumLevelZeroTablesStall(4).
+		WithBaseTableSize(256 << 10).WithBaseLevelSize(1 << 20).WithLevelSizeMultiplier(4).
+		WithChecksumVerificationMode(options.OnBlockRead).
+		WithDetectConflicts(false).WithMetricsEnabled(false)
+}
+
+// Open opens the state folder, creating it if it is missing, and checks all of
+// it. A damaged one is set aside as Dir+".damaged" and a new one begun, which
+// lost reports. A folder that is missing altogether is not reported, since it
+// looks like a first start. The caller keeps other processes out.
+func Open(o Options) (db DB, lost bool, err error) {
+	return openGuarded(o, vfs.OS.Free)
+}
+
+func openGuarded(o Options, free func(dir string) (int64, error)) (db DB, lost bool, err error) {
+	s := &badgerDB{dir: filepath.Clean(o.Dir), log: cmp.Or(o.Logger, slog.Default()), free: free}
+	if err = s.open(); isDamage(err) {
+		s.log.Error("the state folder is damaged; setting it aside and starting a new one",
+			"dir", s.dir, "aside", s.dir+asideSuffix, "error", err)
+		lost = true
+		if err = setAside(s.dir); err == nil {
+			err = s.open()
+		}
+	}
+	if err != nil {
+		return nil, lost, fmt.Errorf("open state in %s: %w", s.dir, err)
+	}
+	return s, lost, nil
+}
+
+func (s *badgerDB) open() (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if p := recover(); p != nil {
+			err = fmt.Errorf("badger panicked: %.200v", p)
+		}
+		if err != nil && s.db != nil {
+			_ = s.db.Close() // the first error is the one to report
+			s.db = nil
+		}
+	}()
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return asNoSpace(err)
+	}
+	if err := s.guard(0); err != nil {
+		return err
+	}
+	opts := badgerOptions(s.dir, s.log)
+	if err := prepare(opts); err != nil {
+		return err
+	}
+	db, err := badger.Open(opts)
+	if err != nil {
+		return asNoSpace(err)
+	}
+	s.db = db
+	if err := s.audit(); err != nil {
+		return err
+	}
+	s.measure()
+	return vfs.OS.SyncDir(filepath.Dir(s.dir))
+}
+
+// mentions also looks in the text, since Badger flattens the errors it wraps.
+func mentions(err error, errnos ...syscall.Errno) bool {
+	return err != nil && slices.ContainsFunc(errnos, func(errno syscall.Errno) bool {
+		return errors.Is(err, errno) || strings.Contains(err.Error(), errno.Error())
+	})
+}
+
+func asNoSpace(err error) error {
+	if mentions(err, syscall.ENOSPC, syscall.EDQUOT) {
+		return ErrNoSpace
+	}
+	return err
+}
+
+// isDamage is false for faults of the machine, which a new folder would not cure.
+func isDamage(err error) bool {
+	return err != nil && !mentions(err, syscall.ENOSPC, syscall.EDQUOT, syscall.EROFS,
+		syscall.EACCES, syscall.EPERM, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM)
+}
+
+// setAside replaces the previous damaged folder, and keeps its smallest files.
+func setAside(dir string) error {
+	aside := dir + asideSuffix
+	if err := os.RemoveAll(aside); err != nil {
+		return err
+	}
+	if err := os.Rename(dir, aside); err != nil {
+		return err
+	}
+	entries, _ := vfs.OS.List(aside) // it may be unreadable, or no folder at all
+	slices.SortFunc(entries, func(a, b vfs.Entry) int { return cmp.Compare(a.Allocated, b.Allocated) })
+	var kept int64
+	for _, e := range entries {
+		if kept += e.Allocated; kept > maxAside || e.Dir {
+			_ = os.RemoveAll(filepath.Join(aside, e.Name)) // what stays is still counted
+		}
+	}
+	return nil
+}
+
+// OpenReadOnly opens a temporary copy of a state folder, since Badger must
+// write to recover from a crash. Apply fails. Damage is an error.
+func OpenReadOnly(dir string) (DB, error) {
+	db, err := openCopy(dir, "")
+	if vfs.IsNoSpace(err) || mentions(err, syscall.EROFS) {
+		if inMemory, retry := openCopy(dir, "/dev/shm"); retry == nil {
+			return inMemory, nil
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("read state in %s: %w", dir, err)
+	}
+	return db, nil
+}
+
+func openCopy(dir, tempRoot string) (DB, error) {
+	temp, err := os.MkdirTemp(tempRoot, "ferry-state-")
+	if err != nil {
+		return nil, err
+	}
+	s := &badgerDB{dir: temp, log: slog.New(slog.DiscardHandler), free: vfs.OS.Free, temporary: true}
+	if _, err = os.Stat(dir); err == nil {
+		err = os.CopyFS(temp, os.DirFS(dir))
+	} else if errors.Is(err, fs.ErrNotExist) {
+		err = nil // as for Open, a missing folder is an empty one
+	}
+	if err == nil {
+		err = s.open()
+	}
+	if err != nil {
+		return nil, errors.Join(err, os.RemoveAll(temp))
+	}
+	return s, nil
+}
