@@ -1,0 +1,51 @@
+package group
+
+import (
+	"math"
+	"time"
+)
+
+// Kafka's defaults.
+const (
+	minSessionTimeout    = 6 * time.Second
+	maxSessionTimeout    = 30 * time.Minute
+	newMemberJoinTimeout = 5 * time.Minute
+	maxOffsetMetadata    = 4096
+	defaultRetention     = 7 * 24 * time.Hour
+	// unusedGroupLife and startGrace stand for offsets.retention.check.interval.ms.
+	unusedGroupLife = 10 * time.Minute
+	startGrace      = 10 * time.Minute
+)
+
+const (
+	never = time.Duration(math.MaxInt64)
+
+	maxNameBytes       = 255 // a group id, a protocol type, a protocol name
+	maxProtocols       = 32  // of one member
+	maxMembersInAGroup = 1000
+	maxOwnRetention    = 100 * 365 * 24 * time.Hour // keeps sums of times from overflowing
+)
+
+// tally counts what all groups hold together. It is also the form of the limits on that.
+type tally struct {
+	groups      int
+	members     int
+	pending     int
+	memberBytes int
+	offsets     int
+	offsetBytes int
+}
+
+// limitsFor grows the limits with the broker's memory budget.
+func limitsFor(budget int) tally {
+	const defaultBudget = 12 << 20
+	scale := min(max(1, budget/defaultBudget), 64)
+	return tally{
+		groups:      1000 * scale,
+		members:     2000 * scale,
+		pending:     1000 * scale,
+		memberBytes: 2 << 20 * scale,
+		offsets:     20000 * scale,
+		offsetBytes: 1 << 20 * scale,
+	}
+}
