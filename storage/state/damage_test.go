@@ -56,12 +56,13 @@ func TestDamageIsHarmlessOrReported(t *testing.T) {
 				if _, err := os.Stat(dir + asideSuffix); lost != holdsData || lost != (err == nil) {
 					t.Fatalf("lost is %v, want %v; the folder set aside: %v", lost, holdsData, err)
 				}
-				if lost {
-					model{}.check(t, db)
-				} else {
+				if !lost {
 					want.check(t, db)
+					return
 				}
-				must(t, db.Apply([]Op{{"after", []byte("x")}}))
+				fresh := model{}
+				fresh.apply(t, db, []Op{{"after", []byte("x")}})
+				fresh.check(t, db)
 			})
 		}
 	}

@@ -25,7 +25,7 @@ const maxAside = 1 << 20
 // badgerOptions are small enough that a flush and the compactions it starts
 // fit in Headroom together.
 func badgerOptions(dir string, log *slog.Logger) badger.Options {
-	return badger.DefaultOptions(dir).
+	opts := badger.DefaultOptions(dir).
 		WithLogger(&badgerLog{log: log}).
 		WithSyncWrites(true).
 		WithBypassLockGuard(true). // package storage locks the whole data folder
@@ -36,6 +36,8 @@ func badgerOptions(dir string, log *slog.Logger) badger.Options {
 		WithBaseTableSize(256 << 10).WithBaseLevelSize(1 << 20).WithLevelSizeMultiplier(4).
 		WithChecksumVerificationMode(options.OnBlockRead).
 		WithDetectConflicts(false).WithMetricsEnabled(false)
+	opts.TableSizeMultiplier = 1 // or a compaction would grow with the state
+	return opts
 }
 
 // Open opens the state folder, creating it if it is missing, and checks all of

@@ -1,0 +1,90 @@
+// Package device plays the two ends of a gateway in tests of its storage: a
+// bare MQTT publisher that never retries, and a reader of whole Kafka topics.
+package device
+
+import (
+	"bufio"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"time"
+)
+
+// Publisher is an MQTT 3.1.1 connection that publishes at QoS 1. Send and
+// AwaitAck may each have a goroutine.
+type Publisher struct {
+	conn        net.Conn
+	in          *bufio.Reader
+	out         []byte
+	sent, acked int
+}
+
+// Connect starts a clean session with no keep-alive.
+func Connect(addr, clientID string) (*Publisher, error) {
+	conn, err := net.DialTimeout("tcp", addr, time.Minute)
+	if err != nil {
+		return nil, err
+	}
+	p := &Publisher{conn: conn, in: bufio.NewReaderSize(conn, 256)}
+	const header = "\x00\x04MQTT\x04\x02\x00\x00"
+	connect := binary.AppendUvarint([]byte{0x10}, uint64(len(header)+2+len(clientID)))
+	if _, err = conn.Write(appendString(append(connect, header...), clientID)); err == nil {
+		err = p.expect([4]byte{0x20, 2, 0, 0}, time.Minute)
+	}
+	if err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return p, nil
+}
+
+// Send publishes without waiting.
+func (p *Publisher) Send(topic string, payload []byte) error {
+	p.out = binary.AppendUvarint(append(p.out[:0], 0x32), uint64(4+len(topic)+len(payload)))
+	p.out = append(binary.BigEndian.AppendUint16(appendString(p.out, topic), packetID(p.sent)), payload...)
+	p.sent++
+	_, err := p.conn.Write(p.out)
+	return err
+}
+
+// AwaitAck waits for the acknowledgement of the oldest message that lacks one.
+func (p *Publisher) AwaitAck(patience time.Duration) error {
+	id := packetID(p.acked)
+	err := p.expect([4]byte{0x40, 2, byte(id >> 8), byte(id)}, patience)
+	if err == nil {
+		p.acked++
+	}
+	return err
+}
+
+// Publish is Send followed by AwaitAck.
+func (p *Publisher) Publish(topic string, payload []byte) error {
+	if err := p.Send(topic, payload); err != nil {
+		return err
+	}
+	return p.AwaitAck(time.Minute)
+}
+
+// Close drops the connection.
+func (p *Publisher) Close() error { return p.conn.Close() }
+
+func (p *Publisher) expect(want [4]byte, patience time.Duration) error {
+	if err := p.conn.SetReadDeadline(time.Now().Add(patience)); err != nil {
+		return err
+	}
+	var got [4]byte
+	if _, err := io.ReadFull(p.in, got[:]); err != nil {
+		return err
+	}
+	if got != want {
+		return fmt.Errorf("got packet %x, want %x", got, want)
+	}
+	return nil
+}
+
+func packetID(n int) uint16 { return uint16(n%0xffff + 1) }
+
+func appendString(b []byte, s string) []byte {
+	return append(binary.BigEndian.AppendUint16(b, uint16(len(s))), s...)
+}
