@@ -48,6 +48,13 @@ func (d document) explainYAML(err error) error {
 		line, _ = strconv.Atoi(match[1])
 		cause = match[2]
 	}
+	// The parser would repeat the value, which may be a password.
+	if strings.HasPrefix(cause, "unknown anchor") {
+		if _, name, ok := strings.Cut(strings.TrimSuffix(cause, "' referenced"), "'"); ok {
+			line = d.lineOf(max(bytes.Index(d.text, []byte("*"+name)), 0))
+		}
+		return d.problem(line, "has a value that starts with *, which YAML reads as an alias; put the value in quotes")
+	}
 	if tab := tabIndent.FindIndex(d.text); tab != nil {
 		return d.problem(d.lineOf(tab[0]), "is indented with a tab, which YAML forbids; use spaces")
 	}
