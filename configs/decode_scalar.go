@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"time"
+	"unicode"
 )
 
 // otherKeywords are accepted in place of the keyword that they stand for.
@@ -89,8 +90,8 @@ func resolvePath(name, dir string) (string, error) {
 	switch {
 	case strings.HasPrefix(name, "$"):
 		return "", errors.New("starts with a variable, which Ferry does not expand; write the path in full")
-	case strings.ContainsRune(name, 0):
-		return "", errors.New("holds a zero byte; remove it")
+	case strings.ContainsFunc(name, unicode.IsControl) || strings.TrimSpace(name) != name:
+		return "", errors.New("has a control character, or a space at one end; remove it")
 	case name == "~" || strings.HasPrefix(name, "~/"):
 		home, err := os.UserHomeDir()
 		if err != nil {

@@ -107,7 +107,7 @@ func parseSize(text string, periods []string) (Size, error) {
 		return 0, errors.New("has an unknown unit; use B, kB, MB, GB, KiB, MiB or GiB")
 	case period != "" && !slices.Contains(periods, period):
 		return 0, errors.New("has a period that this key does not count in; give just the size")
-	case unit == 1 && strings.Contains(match[1], "."):
+	case unit == 1 && strings.Contains(strings.TrimSuffix(match[1], ".0"), "."):
 		return 0, errors.New("is not a whole number of bytes; add a unit, such as MiB")
 	}
 	n, err := scale(match[1], int64(unit))

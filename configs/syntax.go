@@ -9,6 +9,7 @@ import (
 	"io"
 	"maps"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -61,8 +62,14 @@ func readDocument(name string) (document, error) {
 	if bad := bytes.IndexFunc(d.text, func(r rune) bool { return r == 0 || r == utf8.RuneError }); bad >= 0 {
 		return d, d.problem(d.lineOf(bad), "is not UTF-8 text; save the file as UTF-8")
 	}
+	if pasted := pastedSpace.FindIndex(d.text); pasted != nil {
+		return d, d.problem(d.lineOf(pasted[0]), "has a non-breaking space, as text pasted from a web page may; type a plain space there")
+	}
 	return d, nil
 }
+
+// pastedSpace matches a non-breaking space in a line's indentation or after its key.
+var pastedSpace = regexp.MustCompile(`(?m)^[ \t-]*("?[\w.]+"? *[:=]? *)?\x{a0}`)
 
 func fromUTF16(data []byte) []byte {
 	var order binary.ByteOrder

@@ -12,7 +12,7 @@ import (
 const variablePrefix = "FERRY_"
 
 // testVariables steer Ferry's own tests, which pass their environment on to the gateways that they start.
-var testVariables = []string{"FERRY_LONG", "FERRY_READINGS"}
+var testVariables = []string{"FERRY_LONG", "FERRY_PEERS", "FERRY_READINGS"}
 
 // serviceVariable matches what Kubernetes and Docker set for a service whose name starts with "ferry".
 var serviceVariable = regexp.MustCompile(`_(SERVICE_HOST|SERVICE_PORT|PORT)(_|$)`)
