@@ -24,6 +24,8 @@ and carries it to a central Kafka cluster whenever the link allows.`,
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see '%s --help'", err, cmd.CommandPath())
 	})
+	root.AddCommand(newServeCommand())
+	root.AddCommand(newCheckCommand())
 	root.AddCommand(newVersionCommand())
 	return root
 }

@@ -1,0 +1,145 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"os/signal"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"ferry/broker/admin"
+	"ferry/configs"
+)
+
+// stopTimeout bounds a clean stop. Cutting one short loses nothing that was acknowledged after a sync.
+const stopTimeout = 20 * time.Second
+
+func newServeCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the gateway",
+		Long: `Run the gateway until SIGTERM or Ctrl-C.
+
+It needs no configuration. A file overrides the defaults, FERRY_* variables
+override the file, and flags override both.`,
+		Example: `  ferry serve
+  ferry serve --config /etc/ferry/ferry.yaml
+  ferry serve --upstream central.example.com:9092
+  ferry serve --mqtt-listen 0.0.0.0:1883 --allow-anonymous
+  FERRY_STORAGE_MAX_BYTES=8GB ferry serve --data-dir /var/lib/ferry`,
+		Args: noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			config, err := loadConfig(cmd)
+			if err != nil {
+				return err
+			}
+			return serve(cmd.Context(), config, newLogger(config.Log, cmd.ErrOrStderr()))
+		},
+	}
+	configs.AddFlags(cmd.Flags())
+	return cmd
+}
+
+// gateway is a running broker with everything that is attached to it.
+type gateway struct {
+	config *configs.Config
+	log    *slog.Logger
+	admin  *admin.Server
+
+	bound boundAddresses
+	stops []func()
+}
+
+// start starts each part in turn. The context ends when the gateway begins to stop.
+func (g *gateway) start(ctx context.Context) error {
+	for _, start := range []func(context.Context) error{
+		g.startAdmin,
+	} {
+		if err := start(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// onStop adds a step of the stop. The steps run in reverse order, before the broker closes.
+func (g *gateway) onStop(stop func()) { g.stops = append(g.stops, stop) }
+
+func serve(ctx context.Context, config *configs.Config, log *slog.Logger) error {
+	surviveClosedOutput()
+	signals := make(chan os.Signal, 4)
+	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	defer signal.Stop(signals)
+	for _, warning := range config.Warnings() {
+		log.Warn(warning)
+	}
+	limitMemory(config.MemoryLimit)
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	g := &gateway{config: config, log: log, admin: admin.New(log)}
+	done := make(chan error, 1)
+	go func() { done <- g.run(ctx) }()
+	return supervise(log, signals, cancel, done)
+}
+
+// surviveClosedOutput keeps the process alive when whatever reads its output goes away.
+func surviveClosedOutput() { signal.Ignore(syscall.SIGPIPE) }
+
+// supervise turns signals into a stop, and waits a bounded time for the gateway to be done.
+func supervise(log *slog.Logger, signals <-chan os.Signal, stop func(), done <-chan error) error {
+	var overdue <-chan time.Time
+	for {
+		select {
+		case err := <-done:
+			return err
+		case <-overdue:
+			return fmt.Errorf("the gateway did not stop within %v; the next start recovers as after a power cut", stopTimeout)
+		case received := <-signals:
+			if received == syscall.SIGHUP {
+				log.Info("SIGHUP ignored: restart Ferry to apply a changed configuration")
+			} else if overdue == nil {
+				log.Info("stopping", "signal", received.String())
+				stop()
+				overdue = time.After(stopTimeout)
+			}
+		}
+	}
+}
+
+func (g *gateway) run(ctx context.Context) error {
+	running, cancel := context.WithCancel(ctx)
+	err := g.start(running)
+	if err == nil {
+		g.admin.SetReady(true)
+		g.log.Info("ready", "version", buildVersion(), "node", g.config.Node.Name)
+		<-running.Done()
+	} else if ctx.Err() != nil && errors.Is(err, context.Canceled) {
+		err = nil // told to stop while starting
+	}
+	cancel()
+	g.admin.SetReady(false)
+	for _, stop := range slices.Backward(g.stops) {
+		stop()
+	}
+	if err == nil {
+		g.log.Info("stopped")
+	}
+	return err
+}
+
+func newLogger(config configs.Log, out io.Writer) *slog.Logger {
+	levels := map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
+	options := &slog.HandlerOptions{Level: levels[config.Level]}
+	if config.Format == "json" {
+		return slog.New(slog.NewJSONHandler(out, options))
+	}
+	return slog.New(slog.NewTextHandler(out, options))
+}
