@@ -114,7 +114,7 @@ func (c *Config) validate(r report) {
 	c.Dedup.validate(r.in("dedup"), c.MemoryLimit)
 	c.TopicDefaults.validate(r.in("topic_defaults"))
 	validateTopics(r.in("topics"), c.Topics)
-	validateRoutes(r.in("routes"), c.Routes)
+	validateRoutes(r.in("routes"), c.Routes, c.Topics)
 	validateMirrors(r.in("mirrors"), c.Mirrors)
 }
 

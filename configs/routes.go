@@ -1,27 +1,108 @@
 package configs
 
+import (
+	"slices"
+	"strings"
+
+	"ferry/internal/pattern"
+)
+
 // Route turns the MQTT messages that it matches into Kafka records.
-// Package bridge/route checks the patterns and templates, and supplies the route used when there is none.
+// Package bridge/route supplies the route used when there is none.
 type Route struct {
-	Match string `mapstructure:"match"`
-	Topic string `mapstructure:"topic"`
-	Key   string `mapstructure:"key"`  // DefaultRouteKey unless the file gives one, which may be ""
-	GUID  string `mapstructure:"guid"` // empty: minted
+	Match     string `mapstructure:"match"`
+	Exclude   bool   `mapstructure:"exclude"` // what matches is counted and not stored
+	Topic     string `mapstructure:"topic"`
+	Key       string `mapstructure:"key"`        // DefaultRouteKey unless the file gives one, which may be ""
+	GUID      string `mapstructure:"guid"`       // empty: minted
+	Timestamp string `mapstructure:"timestamp"`  // empty: the time of arrival
+	Partition *int32 `mapstructure:"partition"`  // nil: placed by key
+	MaxTopics *int   `mapstructure:"max_topics"` // how many topics a template may create; nil: the router's default
 }
 
 // DefaultRouteKey keys a record by its MQTT topic.
 const DefaultRouteKey = "{mqtt_topic}"
 
+// maxRoutePartition keeps a slip of the finger from creating a topic with thousands of partitions.
+const maxRoutePartition = 255
+
 // setDefaults is called on each entry of the list before its keys are read.
 func (r *Route) setDefaults() { r.Key = DefaultRouteKey }
 
-func validateRoutes(r report, routes []Route) {
-	for i, route := range routes {
-		if route.Match == "" {
-			r.at(i).add("match", nil, `is missing; give an MQTT topic filter, such as "plant/#"`)
+func validateRoutes(r report, routes []Route, topics []Topic) {
+	for i := range routes {
+		routes[i].validate(r.at(i), topics)
+	}
+}
+
+func (r *Route) validate(at report, topics []Topic) {
+	if r.Match == "" {
+		at.add("match", nil, `is missing; give an MQTT topic filter, such as "plant/#"`)
+		return
+	}
+	match, err := pattern.Parse(r.Match)
+	switch {
+	case err != nil:
+		at.add("match", r.Match, "%v", err)
+	case r.Exclude:
+		bare := Route{Match: r.Match, Exclude: true, Key: r.Key}
+		if *r != bare || r.Key != "" && r.Key != DefaultRouteKey {
+			at.add("exclude", nil, "stores nothing, so this route takes only match; remove its other keys")
 		}
-		if route.Topic == "" {
-			r.at(i).add("topic", nil, "is missing; name the Kafka topic that the messages go to")
+	default:
+		r.validateTopic(at, &match)
+		r.validateTemplates(at, &match)
+		r.validatePlacement(at, topics)
+	}
+}
+
+func (r *Route) validateTopic(at report, match *pattern.Pattern) {
+	topic, err := match.TopicTemplate(r.Topic)
+	switch {
+	case r.Topic == "":
+		at.add("topic", nil, "is missing; name the Kafka topic that the messages go to, or set exclude: true")
+	case err != nil:
+		at.add("topic", r.Topic, "%v", err)
+	case topic.Constant() && (!topicName.MatchString(r.Topic) || r.Topic == "." || r.Topic == ".."):
+		at.add("topic", r.Topic, "is not a Kafka topic name; use up to 249 letters, digits, '.', '_' and '-'")
+	case r.Topic == "ferry-gaps" || r.Topic == "ferry-dead-letters" || strings.HasPrefix(r.Topic, "__"):
+		at.add("topic", r.Topic, "is kept for Ferry's or Kafka's own use; choose another name")
+	case r.MaxTopics != nil && topic.Constant():
+		at.add("max_topics", *r.MaxTopics, "applies only to a topic with {fields} in it; remove it")
+	case r.MaxTopics != nil && *r.MaxTopics < 0:
+		at.add("max_topics", *r.MaxTopics, "is negative; use 0 or more")
+	}
+}
+
+func (r *Route) validateTemplates(at report, match *pattern.Pattern) {
+	if _, err := match.Template(r.Key); err != nil {
+		at.add("key", r.Key, "%v", err)
+	}
+	for _, field := range []struct{ key, text string }{{"guid", r.GUID}, {"timestamp", r.Timestamp}} {
+		switch template, err := match.Template(field.text); {
+		case err != nil:
+			at.add(field.key, field.text, "%v", err)
+		case field.text != "" && template.Constant():
+			at.add(field.key, field.text, `is the same for every message; name a field in braces, such as "{json.ts}"`)
 		}
+	}
+}
+
+func (r *Route) validatePlacement(at report, topics []Topic) {
+	var declared TopicSettings
+	for _, topic := range topics {
+		if topic.Name == r.Topic {
+			declared = topic.TopicSettings
+		}
+	}
+	if r.Key == "" && slices.Contains(declared.Cleanup, "compact") {
+		at.add("key", r.Key, "is empty, but topic %s is compacted and needs one; remove this line", r.Topic)
+	}
+	switch count := declared.PartitionCount(); {
+	case r.Partition == nil:
+	case count > 0 && *r.Partition >= count:
+		at.add("partition", *r.Partition, "is not in topic %s; use 0 to %d, or give the topic more partitions", r.Topic, count-1)
+	case *r.Partition < 0 || count == 0 && *r.Partition > maxRoutePartition:
+		at.add("partition", *r.Partition, "is out of range; use 0 to %d, or declare a larger topic under topics", maxRoutePartition)
 	}
 }

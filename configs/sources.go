@@ -2,25 +2,30 @@ package configs
 
 import (
 	"strings"
+	"time"
 	"unicode/utf8"
 )
 
-const maxMQTTString = 65535
+const (
+	maxMQTTString = 65535
+	maxKeepAlive  = 18 * time.Hour
+)
 
 // Source is an existing MQTT broker that Ferry subscribes to.
 type Source struct {
-	Name         string     `mapstructure:"name"`
-	URL          string     `mapstructure:"url"` // once validated: tcp, tls, ws or wss, with a port
-	Subscribe    []string   `mapstructure:"subscribe"`
-	ClientID     string     `mapstructure:"client_id"` // empty: made from the gateway's stored id
-	Username     string     `mapstructure:"username"`
-	Password     string     `mapstructure:"password" ferry:"secret"` // once validated, also what PasswordFile holds
-	PasswordFile string     `mapstructure:"password_file" ferry:"path"`
-	TLS          *ClientTLS `mapstructure:"tls"`
+	Name         string        `mapstructure:"name"`
+	URL          string        `mapstructure:"url"` // once validated: tcp, tls, ws or wss, with a port
+	Subscribe    []string      `mapstructure:"subscribe"`
+	ClientID     string        `mapstructure:"client_id"` // empty: made from the gateway's stored id
+	Username     string        `mapstructure:"username"`
+	Password     string        `mapstructure:"password" ferry:"secret"` // once validated, also what PasswordFile holds
+	PasswordFile string        `mapstructure:"password_file" ferry:"path"`
+	TLS          *ClientTLS    `mapstructure:"tls"`
+	KeepAlive    time.Duration `mapstructure:"keep_alive"`
 }
 
 // setDefaults is called on each entry of the list before its keys are read.
-func (s *Source) setDefaults() { s.Subscribe = []string{"#"} }
+func (s *Source) setDefaults() { s.Subscribe, s.KeepAlive = []string{"#"}, 30*time.Second }
 
 var (
 	sourceSchemes = map[string]string{
@@ -34,6 +39,11 @@ func validateSources(r report, sources []Source) {
 	for i := range sources {
 		seen.check(r.at(i), sources[i].Name)
 		sources[i].validate(r.at(i))
+		for _, other := range sources[:i] {
+			if id := sources[i].ClientID; id != "" && id == other.ClientID && sources[i].URL == other.URL {
+				r.at(i).add("client_id", id, "is also that of source %s, so they would disconnect each other; change or remove it", other.Name)
+			}
+		}
 	}
 }
 
@@ -46,6 +56,12 @@ func (s *Source) validate(r report) {
 		if !validFilter(filter) {
 			r.in("subscribe").at(i).add("", filter, "is not an MQTT topic filter; + must fill a level, and # the last one")
 		}
+	}
+	if s.KeepAlive < time.Second || s.KeepAlive > maxKeepAlive {
+		r.add("keep_alive", s.KeepAlive, "is out of range; use 1s to 18h")
+	}
+	if len(s.ClientID) > maxMQTTString || strings.ContainsRune(s.ClientID, 0) {
+		r.add("client_id", s.ClientID, "is not an MQTT client id; remove it to have one made")
 	}
 	resolvePassword(r, &s.Password, &s.PasswordFile)
 	if s.Password != "" && s.Username == "" {
