@@ -14,28 +14,29 @@ import (
 	"ferry/test/peers"
 )
 
-var built struct {
-	sync.Once
-	path string
-	err  error
-}
+// built holds the result of each program's one build, by its path.
+var built sync.Map
 
 // Build compiles ferry, once for each test binary, and returns its path.
 func Build(t testing.TB) string {
 	t.Helper()
+	return BuildProgram(t, filepath.Join("cmd", "ferry"), "ferry")
+}
+
+// BuildProgram is Build for the main package in another folder of the repository.
+func BuildProgram(t testing.TB, dir, name string) string {
+	t.Helper()
 	root := peers.Root(t)
-	built.Do(func() {
-		built.path = filepath.Join(root, "bin", "test", "ferry-"+runtime.GOARCH)
-		built.err = build(root, built.path)
-	})
-	if built.err != nil {
-		t.Fatal(built.err)
+	path := filepath.Join(root, "bin", "test", name+"-"+runtime.GOARCH)
+	once, _ := built.LoadOrStore(path, sync.OnceValue(func() error { return build(filepath.Join(root, dir), path) }))
+	if err := once.(func() error)(); err != nil {
+		t.Fatal(err)
 	}
-	return built.path
+	return path
 }
 
 // build holds a lock, so that of the packages tested side by side one links and the others find it done.
-func build(root, path string) error {
+func build(dir, path string) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return err
 	}
@@ -47,10 +48,10 @@ func build(root, path string) error {
 	if err := syscall.Flock(int(lock.Fd()), syscall.LOCK_EX); err != nil {
 		return err
 	}
-	cmd := exec.Command("go", "build", "-o", path, "./cmd/ferry")
-	cmd.Dir = root
+	cmd := exec.Command("go", "build", "-o", path, ".")
+	cmd.Dir = dir
 	if out, err := cmd.CombinedOutput(); err != nil {
-		return fmt.Errorf("building ferry: %w\n%s", err, out)
+		return fmt.Errorf("building %s: %w\n%s", dir, err, out)
 	}
 	return nil
 }
