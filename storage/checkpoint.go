@@ -1,0 +1,307 @@
+package storage
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"ferry/storage/state"
+	"ferry/storage/vfs"
+)
+
+// maxOverlayBytes is how much changed state may wait in memory for a checkpoint.
+const maxOverlayBytes = 512 << 10
+
+// cuts is the store's record of checkpoints, guarded by Store.mu.
+type cuts struct {
+	dirty     map[*segment]*Log // changed since the last cut
+	bytes     int64             // appended since the last cut
+	wanted    chan struct{}     // asks for a cut; closed when its checkpoint is done
+	current   *cut              // the checkpoint under way
+	spareBusy bool              // the spare half still holds an unfinished generation
+	final     bool              // the last cut before closing was made
+	abandoned bool              // closing interrupted a failing checkpoint
+	err       error             // why the checkpoint under way does not finish
+
+	running sync.WaitGroup
+	// redo says that a segment's sync failed, so that the kernel may have
+	// dropped pages which only the journal still has.
+	redo atomic.Bool
+}
+
+// cut is the store as it stood at the end of one commit.
+type cut struct {
+	save     func() []state.Op
+	segments []segmentCut
+	changes  map[string][]byte
+	done     chan struct{}
+}
+
+type segmentCut struct {
+	log     *Log
+	segment *segment
+	entry   segmentEntry
+	index   *index // nil if its files are current
+	sealed  bool
+	fresh   bool // no checkpoint has covered any of it
+}
+
+func (s *Store) markDirty(l *Log, seg *segment) {
+	s.cuts.dirty[seg] = l
+	seg.settled = false
+}
+
+// cutDue says whether a commit of this size should be followed by a checkpoint.
+// It is due well before the half is full, so that commits go on meanwhile and
+// a large one still fits.
+func (s *Store) cutDue(size int64) bool {
+	c, active := &s.cuts, s.journal.active
+	if c.current != nil {
+		return false
+	}
+	if s.closing {
+		return !c.final && (s.unsaved() || !s.open.empty())
+	}
+	return c.wanted != nil || c.spareBusy || c.redo.Load() ||
+		active.end+size >= active.size*5/8 ||
+		c.bytes >= 4*active.size || // bounds the tails that recovery reads
+		s.overlay.recentBytes >= maxOverlayBytes+s.overlay.carriedBytes
+}
+
+func (s *Store) unsaved() bool {
+	return len(s.cuts.dirty) > 0 || len(s.overlay.recent) > 0 || !s.journal.active.empty() || s.cuts.spareBusy
+}
+
+// Unsaved returns how many bytes of records the next checkpoint would cover.
+func (s *Store) Unsaved() int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.cuts.bytes
+}
+
+// Checkpoint returns once all that was accepted before the call has left the journal.
+func (s *Store) Checkpoint(ctx context.Context) error {
+	s.mu.Lock()
+	if s.cuts.wanted == nil {
+		s.cuts.wanted = make(chan struct{})
+	}
+	done := s.cuts.wanted
+	s.mu.Unlock()
+	signal(s.kick)
+	select {
+	case <-done:
+		return nil
+	case <-s.stop:
+		return ErrClosed
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// beginCut marks the commit being taken as the end of a generation. Without
+// save it only makes room, and leaves the open group to a later cut.
+func (s *Store) beginCut(save func() []state.Op) *cut {
+	c := &cut{save: save}
+	if save != nil && !s.cuts.spareBusy {
+		c.done, s.cuts.wanted = s.cuts.wanted, nil
+		s.cuts.final = s.closing
+	}
+	s.cuts.current = c
+	return c
+}
+
+// launch captures what the finished commit left, turns to the other half of
+// the journal and starts the checkpoint. If recovery found both halves in use,
+// it stays with the newer and frees only the older.
+func (s *Store) launch(c *cut) {
+	for seg, l := range s.cuts.dirty {
+		c.segments = append(c.segments, l.cutSegment(seg))
+	}
+	slices.SortFunc(c.segments, func(a, b segmentCut) int {
+		return cmp.Or(strings.Compare(a.log.folder, b.log.folder), cmp.Compare(a.segment.base, b.segment.base))
+	})
+	if !s.cuts.spareBusy {
+		clear(s.cuts.dirty)
+		s.journal.active, s.journal.spare = s.journal.spare, s.journal.active
+	}
+	s.cuts.bytes, s.cuts.spareBusy = 0, true
+	c.changes = s.overlay.beginFlush()
+	generation := s.journal.active.generation + 1
+	s.cuts.running.Go(func() { s.checkpoint(c, generation) })
+}
+
+func (s *Store) checkpoint(c *cut, nextGeneration uint64) {
+	var ops []state.Op
+	if c.save != nil {
+		ops = c.save()
+	}
+	for _, key := range slices.Sorted(maps.Keys(c.changes)) {
+		ops = append(ops, state.Op{Key: key, Value: c.changes[key]})
+	}
+	// Segment entries go last: they move the recovery points past whatever
+	// the rest could be rebuilt from.
+	for _, sc := range c.segments {
+		ops = append(ops, state.Op{Key: sc.log.segmentKey(sc.segment.base), Value: encode(sc.entry)})
+	}
+	for _, step := range []func() error{
+		func() error { return s.syncSegments(c) },
+		func() error { return s.saveState(c, ops) },
+		func() error { return s.journal.spare.reset(nextGeneration, s.journal.halfBytes, s.Uptime()) },
+	} {
+		err := s.retry(func() error {
+			err := step()
+			s.noteFault(&s.cuts.err, "checkpoint", err)
+			return err
+		})
+		if err != nil {
+			s.mu.Lock()
+			s.cuts.abandoned = true
+			s.mu.Unlock()
+			signal(s.kick)
+			return
+		}
+	}
+	s.finishCheckpoint(c)
+}
+
+// syncSegments makes the records of a cut durable in their segments.
+func (s *Store) syncSegments(c *cut) error {
+	s.files.Lock()
+	defer s.files.Unlock()
+	for again := true; again; again = s.cuts.redo.Load() {
+		if s.cuts.redo.Swap(false) {
+			if err := s.redoJournal(); err != nil {
+				s.cuts.redo.Store(true)
+				return err
+			}
+		}
+		for _, sc := range c.segments {
+			if err := sc.sync(); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (sc segmentCut) sync() error {
+	l, seg := sc.log, sc.segment
+	if l.removed {
+		return nil
+	}
+	if sc.index != nil && l.writeIndex(seg.base, sc.index) && sc.fresh {
+		seg.syncing.Lock()
+		seg.linked = false // the index files' names are new
+		seg.syncing.Unlock()
+	}
+	if seg.file != nil {
+		if sc.sealed {
+			if err := seg.file.Truncate(sc.entry.Size); err != nil {
+				return err
+			}
+		}
+		if err := l.syncSegment(seg, nil, 0); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// redoJournal writes the records of both generations into their segments again.
+func (s *Store) redoJournal() error {
+	s.mu.Lock()
+	halves := []journalFile{*s.journal.spare, *s.journal.active}
+	logs := maps.Clone(s.logs)
+	s.mu.Unlock()
+	redo := func(f recordsFrame) error {
+		if l := logs[f.log]; l != nil {
+			if seg := l.segmentAt(f.base); seg != nil && seg.file != nil {
+				_, err := seg.file.WriteAt(f.batches, f.pos)
+				return err
+			}
+		}
+		return nil
+	}
+	for _, half := range halves {
+		_, _, err := half.replay(half.end, func(_ stamp, frames []byte) error { return eachFrame(frames, redo, nil) })
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// saveState moves the state of a cut out of the journal. On a full disk it
+// goes into the next generation instead, so that the store can always drain.
+func (s *Store) saveState(c *cut, ops []state.Op) error {
+	flush := func() error {
+		if err := s.writeLabels(c.changes); err != nil {
+			return err
+		}
+		return s.db.Apply(ops)
+	}
+	err := flush()
+	if isNoSpace(err) && !s.carry(ops) {
+		err = s.withoutBallast(flush)
+	} else if isNoSpace(err) {
+		err = nil
+	}
+	allocated := s.db.Allocated()
+	s.mu.Lock()
+	s.space.state = allocated
+	s.mu.Unlock()
+	return err
+}
+
+func isNoSpace(err error) bool { return errors.Is(err, state.ErrNoSpace) || vfs.IsNoSpace(err) }
+
+// writeLabels gives each changed log's folder a copy of its label.
+func (s *Store) writeLabels(changes map[string][]byte) error {
+	s.files.Lock()
+	defer s.files.Unlock()
+	s.mu.Lock()
+	var logs []*Log
+	for _, l := range s.logs {
+		if changes[labelPrefix+l.folder] != nil {
+			logs = append(logs, l)
+		}
+	}
+	s.mu.Unlock()
+	slices.SortFunc(logs, compareLogs)
+	for _, l := range logs {
+		if err := vfs.WriteAtomic(s.fs, filepath.Join(l.dir, labelFile), sealDocument(changes[labelPrefix+l.folder])); err != nil {
+			return fmt.Errorf("writing the label of %s: %w", l.folder, err)
+		}
+	}
+	if len(logs) == 0 {
+		return nil
+	}
+	return s.fs.SyncDir(s.path(topicsDir))
+}
+
+func (s *Store) finishCheckpoint(c *cut) {
+	s.files.Lock()
+	defer s.files.Unlock()
+	s.mu.Lock()
+	for _, sc := range c.segments {
+		if _, dirty := s.cuts.dirty[sc.segment]; !sc.log.removed {
+			sc.log.settle(sc, dirty)
+		}
+	}
+	s.overlay.flushing = nil
+	s.cuts.current, s.cuts.spareBusy = nil, false
+	s.mu.Unlock()
+	s.counters.checkpoints.Add(1)
+	if c.done != nil {
+		close(c.done)
+	}
+	signal(s.kick)
+	signal(s.changed)
+}

@@ -1,0 +1,123 @@
+package storage
+
+import (
+	"context"
+	"math"
+	"sync"
+	"sync/atomic"
+
+	"ferry/storage/batch"
+)
+
+// Commit stands for one sync that many updates share. Commits finish in order.
+// One that meets a disk fault stays open until the fault is repaired, so a
+// caller that cannot wait for ever bounds its own wait.
+type Commit struct {
+	done chan struct{}
+	err  error
+
+	kick     chan<- struct{}
+	hurried  atomic.Int32 // messages whose senders are blocked on this commit
+	expected atomic.Int32 // how many such messages are worth gathering
+}
+
+// Finished is a commit that has already succeeded.
+var Finished = func() *Commit {
+	c := &Commit{done: make(chan struct{})}
+	close(c.done)
+	return c
+}()
+
+// Done is closed when the commit has succeeded or failed.
+func (c *Commit) Done() <-chan struct{} { return c.done }
+
+// Err is valid once Done is closed: nil, or ErrClosed.
+func (c *Commit) Err() error { return c.err }
+
+// Wait returns nil once the commit is durable.
+func (c *Commit) Wait(ctx context.Context) error {
+	select {
+	case <-c.done:
+		return c.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Hurry says that the sender of this many messages is blocked on the commit,
+// which then does not wait out the commit interval.
+func (c *Commit) Hurry(messages int) {
+	if c == Finished {
+		return
+	}
+	n := int32(min(messages, math.MaxUint16))
+	after, expected := c.hurried.Add(n), c.expected.Load()
+	if before := after - n; before == 0 || (before < expected && after >= expected) {
+		signal(c.kick)
+	}
+}
+
+// group collects the updates of one commit.
+type group struct {
+	commit  *Commit
+	logs    []*Log            // those with pending chunks, while the group is open
+	appends []logAppend       // their chunks, once it is taken
+	changes map[string][]byte // nil deletes
+	bytes   int               // bound on the journal frames
+	records bool
+	atomic  bool          // records and changes must survive a crash together
+	full    bool          // an update waits for the next group
+	taken   chan struct{} // made for such an update to wait on
+	cut     *cut
+}
+
+// logAppend is what one commit adds to one log.
+type logAppend struct {
+	log    *Log
+	chunks []*chunk
+	bytes  int
+	direct bool // synced in its segments instead of journalled
+}
+
+// chunk is a run of whole batches for one place in a segment. An empty one
+// tells the next checkpoint that the segment was begun or sealed.
+type chunk struct {
+	segment *segment
+	pos     int64
+	batches []byte
+}
+
+var chunkPool = sync.Pool{New: func() any { return new(chunk) }}
+
+func (c *chunk) recycle() {
+	*c = chunk{batches: c.batches[:0]}
+	chunkPool.Put(c)
+}
+
+// eachBatch walks batches that the store itself laid out.
+func eachBatch(batches []byte, fn func(pos int64, b batch.Batch)) {
+	for pos := 0; pos < len(batches); {
+		size := batch.Batch(batches[pos:]).Size()
+		fn(int64(pos), batches[pos:pos+size])
+		pos += size
+	}
+}
+
+func (s *Store) newGroup() *group {
+	return &group{commit: &Commit{done: make(chan struct{}), kick: s.kick}}
+}
+
+func (g *group) empty() bool { return len(g.logs) == 0 && len(g.changes) == 0 }
+
+// release wakes the updates that wait for the next group.
+func (g *group) release() {
+	if g.taken != nil {
+		close(g.taken)
+		g.taken = nil
+	}
+}
+
+func (g *group) fail(err error) {
+	g.commit.err = err
+	close(g.commit.done)
+}

@@ -1,0 +1,286 @@
+package storage
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"ferry/storage/batch"
+)
+
+const (
+	// amortisedBytes is the size of commit beyond which waiting for more saves
+	// the card nothing.
+	amortisedBytes = 128 << 10
+	// directBytes is how much one log must add to a commit before a sync of
+	// its own is cheaper than writing it twice.
+	directBytes = 256 << 10
+	// maxGather bounds the wait for senders that were just acknowledged.
+	maxGather = 10 * time.Millisecond
+)
+
+// committer is the one goroutine that writes commits.
+type committer struct {
+	*Store
+	timer      *time.Timer
+	buf        []byte
+	began      time.Time     // when the last commit began
+	finished   time.Time     // and when it was acknowledged
+	gatherTime time.Duration // half of what it took, at most maxGather
+}
+
+func (s *Store) commitLoop() {
+	defer close(s.committed)
+	c := committer{Store: s, timer: time.NewTimer(time.Hour)}
+	defer c.timer.Stop()
+	defer s.cuts.running.Wait()
+	for g := c.next(); g != nil; g = c.next() {
+		began := time.Now()
+		wrote, err := c.persist(g)
+		if err != nil {
+			g.fail(ErrClosed)
+			close(s.committerFailed)
+			return
+		}
+		c.publish(g, wrote)
+		if g.bytes > 0 {
+			c.began, c.finished = began, time.Now()
+			c.gatherTime = min(c.finished.Sub(began)/2, maxGather)
+		}
+	}
+}
+
+// next waits until the open group is due and takes it. It returns nil when the
+// store is closing and nothing more can be done.
+func (c *committer) next() *group {
+	for {
+		c.mu.Lock()
+		g, wait, ended := c.takeIfDue()
+		c.mu.Unlock()
+		if g != nil || ended {
+			return g
+		}
+		if wait > 0 {
+			c.timer.Reset(wait)
+		}
+		select {
+		case <-c.kick:
+			c.timer.Stop()
+		case <-c.timer.C:
+		}
+	}
+}
+
+// takeIfDue otherwise returns how long to wait, with zero for "until woken".
+func (c *committer) takeIfDue() (g *group, wait time.Duration, ended bool) {
+	if c.closing && c.cuts.abandoned {
+		return nil, 0, true
+	}
+	if c.spareRoom() < c.space.maxCommit() {
+		if c.cuts.current == nil {
+			// Recovery found this half full, and Start's cut covered it already.
+			return &group{commit: c.newGroup().commit, cut: c.beginCut(nil)}, 0, false
+		}
+		return nil, 0, false
+	}
+	if c.open.empty() {
+		if c.cutDue(0) {
+			return c.take(), 0, false
+		}
+		return nil, 0, c.closing && c.cuts.current == nil
+	}
+	if wait = time.Until(c.due()); wait > 0 {
+		return nil, wait, false
+	}
+	return c.take(), 0, false
+}
+
+// spareRoom is what the next commit may take of the journal. While a
+// checkpoint runs, room is kept for the commit that will begin the next.
+func (s *Store) spareRoom() int64 {
+	if s.cuts.current != nil {
+		return s.journal.active.room() - s.space.maxCommit()
+	}
+	return s.journal.active.room()
+}
+
+// due spaces syncs to spare the card, unless somebody is blocked on this one.
+// Even then it gathers briefly for the senders that were just acknowledged,
+// who would otherwise miss this sync and wait out a whole second one.
+func (c *committer) due() time.Time {
+	g := c.open
+	if g.full || c.closing || c.cutDue(0) {
+		return time.Time{}
+	}
+	hurried, expected := g.commit.hurried.Load(), g.commit.expected.Load()
+	gathered := c.finished
+	if hurried < expected {
+		gathered = gathered.Add(c.gatherTime)
+	}
+	spaced := c.began.Add(c.opts.CommitInterval)
+	if hurried > 0 || g.bytes >= amortisedBytes || gathered.After(spaced) {
+		return gathered
+	}
+	return spaced
+}
+
+// take closes the open group and decides where each log's records go.
+func (c *committer) take() *group {
+	g := c.open
+	c.open, c.inFlight = c.newGroup(), g
+	g.release()
+	fits := stampSize+int64(g.bytes)+pageSize <= c.spareRoom()
+	g.appends = make([]logAppend, len(g.logs))
+	for i, l := range g.logs {
+		l.writer.finishBatch()
+		a := logAppend{log: l, chunks: l.writer.pending}
+		l.writer.pending = nil
+		for _, ch := range a.chunks {
+			a.bytes += len(ch.batches)
+		}
+		a.direct = a.bytes > 0 && (!fits || (a.bytes >= directBytes && !g.atomic))
+		g.appends[i] = a
+	}
+	if c.cutDue(int64(g.bytes)) {
+		g.cut = c.beginCut(c.owner.Snapshot())
+	}
+	return g
+}
+
+// persist makes a group durable and returns how much of the journal it took.
+func (c *committer) persist(g *group) (int64, error) {
+	pages := c.encodeCommit(g)
+	failed := false
+	err := c.retry(func() error {
+		err := c.write(g, pages)
+		if failed || err != nil {
+			failed = true
+			c.noteFault(&c.commitErr, "commit", err)
+			c.mu.Lock()
+			c.open.release()
+			c.mu.Unlock()
+		}
+		return err
+	})
+	if cap(c.buf) > int(c.space.maxCommit()) {
+		c.buf = nil
+	}
+	return int64(len(pages)), err
+}
+
+// encodeCommit returns the journal pages of a group, or nil if it needs none.
+func (c *committer) encodeCommit(g *group) []byte {
+	buf := slices.Grow(c.buf[:0], stampSize)[:stampSize]
+	for _, a := range g.appends {
+		for _, ch := range a.chunks {
+			if !a.direct && len(ch.batches) > 0 {
+				buf = recordsFrame{a.log.key, ch.segment.base, ch.pos, ch.batches}.appendTo(buf)
+			}
+		}
+	}
+	if len(g.changes) > 0 {
+		for _, key := range slices.Sorted(maps.Keys(g.changes)) {
+			buf = appendStateFrame(buf, key, g.changes[key])
+		}
+	}
+	if len(buf) == stampSize {
+		c.buf = buf
+		return nil
+	}
+	active := c.journal.active
+	c.buf = stampCommit(buf, stamp{generation: active.generation, salt: active.salt, uptime: c.Uptime()})
+	return c.buf
+}
+
+// write is one attempt at a commit. Journalled records reach their segments
+// only after the journal's sync, so a segment never holds a record whose
+// accompanying state a crash could lose.
+func (c *committer) write(g *group, pages []byte) error {
+	if err := c.writeSegments(g, true); err != nil {
+		return err
+	}
+	if len(pages) > 0 {
+		if err := c.journal.active.write(pages, c.journal.active.end); err != nil {
+			return err
+		}
+		c.counters.syncs.Add(1)
+		c.counters.written.Add(int64(len(pages)))
+	}
+	return c.writeSegments(g, false)
+}
+
+func (c *committer) writeSegments(g *group, direct bool) error {
+	for _, a := range g.appends {
+		for _, ch := range a.chunks {
+			if a.direct != direct || len(ch.batches) == 0 {
+				continue
+			}
+			var err error
+			if direct {
+				err = a.log.syncSegment(ch.segment, ch.batches, ch.pos)
+			} else {
+				_, err = ch.segment.file.WriteAt(ch.batches, ch.pos)
+			}
+			if err != nil {
+				return err
+			}
+			c.counters.written.Add(int64(len(ch.batches)))
+		}
+	}
+	return nil
+}
+
+// publish shows a durable group to readers and acknowledges it.
+func (c *committer) publish(g *group, wrote int64) {
+	uptime := c.Uptime()
+	c.mu.Lock()
+	c.journal.active.end += wrote
+	for _, a := range g.appends {
+		c.publishAppend(a, uptime)
+		c.cuts.bytes += int64(a.bytes)
+	}
+	c.overlay.apply(g.changes)
+	if g == c.inFlight {
+		c.inFlight = nil
+		next := c.open.commit
+		next.expected.Store(g.commit.hurried.Load() + next.hurried.Load())
+	}
+	if g.cut != nil {
+		c.launch(g.cut)
+	}
+	c.mu.Unlock()
+
+	if g.records {
+		c.lastRecords.Store(int64(uptime))
+	}
+	if g.bytes > 0 {
+		c.counters.commits.Add(1)
+	}
+	close(g.commit.done)
+	for _, a := range g.appends {
+		a.log.wake()
+		for _, ch := range a.chunks {
+			ch.recycle()
+		}
+	}
+}
+
+func (c *committer) publishAppend(a logAppend, uptime time.Duration) {
+	l := a.log
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, ch := range a.chunks {
+		seg := ch.segment
+		c.markDirty(l, seg)
+		if len(ch.batches) == 0 {
+			continue
+		}
+		if seg.size == 0 {
+			seg.begun = uptime
+		}
+		seg.touched = uptime
+		seg.newest = place{pos: ch.pos, offset: seg.end}
+		eachBatch(ch.batches, func(pos int64, b batch.Batch) { seg.observe(ch.pos+pos, b) })
+		l.highWatermark.Store(seg.end)
+	}
+}

@@ -1,0 +1,272 @@
+package storage
+
+import (
+	"cmp"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+)
+
+// TopicID tells a topic from an earlier one of the same name.
+type TopicID [16]byte
+
+// MarshalText implements encoding.TextMarshaler.
+func (id TopicID) MarshalText() ([]byte, error) { return hex.AppendEncode(nil, id[:]), nil }
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (id *TopicID) UnmarshalText(text []byte) error {
+	if len(text) != hex.EncodedLen(len(id)) {
+		return fmt.Errorf("topic id %q has the wrong length", text)
+	}
+	_, err := hex.Decode(id[:], text)
+	return err
+}
+
+// Label says what a log is. It is kept in the state and again in the log's
+// folder, so that either can be lost.
+type Label struct {
+	TopicID   TopicID `json:"topic_id"`
+	Topic     string  `json:"topic"`
+	Partition int32   `json:"partition"`
+	// Start hides the records before it.
+	Start int64 `json:"start,omitempty"`
+	// Notes are the owner's. They are empty for a log whose label was lost.
+	Notes json.RawMessage `json:"notes,omitempty"`
+	// Deleted says that the folder is to go.
+	Deleted bool `json:"deleted,omitempty"`
+}
+
+func (lb Label) folder() string { return fmt.Sprintf("%s-%d", lb.Topic, lb.Partition) }
+
+type logKey struct {
+	topic     TopicID
+	partition int32
+}
+
+// Log is the records of one partition.
+type Log struct {
+	store       *Store
+	key         logKey
+	folder, dir string
+
+	start, highWatermark atomic.Int64
+	deleted              atomic.Bool
+	recoveryPoint        int64
+
+	// Guarded by Store.mu.
+	label   Label
+	writer  logWriter
+	charged int64
+
+	// Guarded by Store.files.
+	removed bool // its files are going
+	purged  bool // and are gone for good
+
+	// files is read-held from choosing a segment until its file is open, and
+	// held while a segment's files are replaced or removed.
+	files sync.RWMutex
+	// verifying lets one reader at a time look for damage.
+	verifying sync.Mutex
+
+	mu       sync.RWMutex
+	segments []*segment // by base offset; never empty
+	watchers map[chan<- struct{}]int
+}
+
+func (s *Store) newLog(label Label) *Log {
+	folder := label.folder()
+	return &Log{
+		store: s, key: logKey{label.TopicID, label.Partition}, label: label,
+		folder: folder, dir: s.path(topicsDir, folder),
+		writer: logWriter{segmentBytes: s.space.segmentBytes},
+	}
+}
+
+func compareLogs(a, b *Log) int { return strings.Compare(a.folder, b.folder) }
+
+// Label returns the log's present label.
+func (l *Log) Label() Label {
+	l.store.mu.Lock()
+	defer l.store.mu.Unlock()
+	return l.label
+}
+
+// Start is the first offset that can be read.
+func (l *Log) Start() int64 { return l.start.Load() }
+
+// HighWatermark is the end of what is durable, and so of what can be read.
+func (l *Log) HighWatermark() int64 { return l.highWatermark.Load() }
+
+// End is the offset that the next record will get.
+func (l *Log) End() int64 {
+	l.store.mu.Lock()
+	defer l.store.mu.Unlock()
+	return l.writer.end
+}
+
+// LeaderEpoch is the epoch that new batches get. A single node never loses a
+// record that it has served, so it stays in its first.
+func (l *Log) LeaderEpoch() int32 { return 0 }
+
+// RecoveryPoint is the offset up to which the owner's last snapshot had seen the log at Open.
+func (l *Log) RecoveryPoint() int64 { return l.recoveryPoint }
+
+// Bytes returns the size of the log's batches.
+func (l *Log) Bytes() int64 {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	var size int64
+	for _, seg := range l.segments {
+		size += seg.size
+	}
+	return size
+}
+
+// Configure sets the size at which segments roll, within the store's own
+// limit, and whether batches of single records are marked with their append time.
+func (l *Log) Configure(segmentBytes int64, logAppendTime bool) {
+	l.store.mu.Lock()
+	defer l.store.mu.Unlock()
+	l.writer.finishBatch()
+	l.writer.segmentBytes = min(segmentBytes, l.store.space.segmentBytes)
+	l.writer.logAppendTime = logAppendTime
+}
+
+// Notify sends on ch, without blocking, when the high watermark moves or the log is deleted.
+func (l *Log) Notify(ch chan<- struct{}) (cancel func()) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.watchers == nil {
+		l.watchers = make(map[chan<- struct{}]int)
+	}
+	l.watchers[ch]++
+	return sync.OnceFunc(func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		if l.watchers[ch]--; l.watchers[ch] == 0 {
+			delete(l.watchers, ch)
+		}
+	})
+}
+
+func (l *Log) wake() {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	for ch := range l.watchers {
+		signal(ch)
+	}
+}
+
+func (l *Log) segmentPath(base int64, suffix string) string {
+	return filepath.Join(l.dir, segmentName(base)+suffix)
+}
+
+func (k logKey) segmentPrefix() string {
+	return fmt.Sprintf("%s%x/%d/", segmentPrefix, k.topic[:], k.partition)
+}
+
+func (l *Log) segmentKey(base int64) string { return l.key.segmentPrefix() + segmentName(base) }
+
+// position returns where the segment with this base is or belongs. It needs Log.mu.
+func (l *Log) position(base int64) (int, bool) {
+	return slices.BinarySearchFunc(l.segments, base, func(seg *segment, base int64) int { return cmp.Compare(seg.base, base) })
+}
+
+func (l *Log) segmentAt(base int64) *segment {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	if i, found := l.position(base); found {
+		return l.segments[i]
+	}
+	return nil
+}
+
+// advanceStart moves the log start up to the first segment. It needs Log.mu.
+func (l *Log) advanceStart(atLeast int64) {
+	l.start.Store(max(l.start.Load(), atLeast, l.segments[0].base))
+}
+
+func (l *Log) openForWriting(seg *segment) error {
+	if seg.file != nil {
+		return nil
+	}
+	f, err := l.store.fs.OpenWrite(l.segmentPath(seg.base, logSuffix))
+	if err == nil {
+		seg.file = f
+	}
+	return err
+}
+
+// syncSegment writes batches, if any, at pos and makes the segment durable.
+func (l *Log) syncSegment(seg *segment, batches []byte, pos int64) error {
+	s := l.store
+	seg.syncing.Lock()
+	defer seg.syncing.Unlock()
+	if len(batches) > 0 {
+		if _, err := seg.file.WriteAt(batches, pos); err != nil {
+			return err
+		}
+	}
+	s.counters.syncs.Add(1)
+	if err := seg.file.Sync(); err != nil {
+		s.cuts.redo.Store(true)
+		return err
+	}
+	if !seg.linked {
+		if err := errors.Join(s.fs.SyncDir(l.dir), s.fs.SyncDir(s.path(topicsDir))); err != nil {
+			return err
+		}
+		seg.linked = true
+	}
+	return nil
+}
+
+// cutSegment captures a dirty segment for a checkpoint. It needs Store.mu.
+func (l *Log) cutSegment(seg *segment) segmentCut {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	sc := segmentCut{log: l, segment: seg, entry: seg.entry(), fresh: seg.synced == 0}
+	sc.sealed = seg != l.writer.active && !slices.ContainsFunc(l.writer.pending, func(c *chunk) bool { return c.segment == seg })
+	if seg.index != nil && (sc.entry.Index != seg.sum || sc.fresh) {
+		snapshot := *seg.index
+		sc.index = &snapshot
+	}
+	return sc
+}
+
+// settle notes that a checkpoint has covered a segment. It needs Store.files and Store.mu.
+func (l *Log) settle(sc segmentCut, dirtyAgain bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	seg := sc.segment
+	seg.synced, seg.sum = sc.entry.Size, sc.entry.Index
+	if dirtyAgain || !sc.sealed {
+		return
+	}
+	seg.settled, seg.index = true, nil
+	l.store.recharge(l, seg, seg.size)
+	seg.closeFile()
+}
+
+func (seg *segment) closeFile() {
+	if seg.file != nil {
+		_ = seg.file.Close() // whatever matters was synced, or is in the journal
+		seg.file = nil
+	}
+}
+
+func (l *Log) closeFiles() {
+	l.store.mu.Lock()
+	defer l.store.mu.Unlock()
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	for _, seg := range l.segments {
+		seg.closeFile()
+	}
+}

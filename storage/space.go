@@ -1,0 +1,228 @@
+package storage
+
+import (
+	"errors"
+	"fmt"
+
+	"ferry/storage/state"
+	"ferry/storage/vfs"
+)
+
+const (
+	minJournalBytes = 2 << 20
+	maxJournalBytes = 8 << 20
+	maxGroupBytes   = 1 << 20
+	maxSegmentBytes = 16 << 20
+	// maxGrowBytes bounds how far a segment is reserved ahead of its end.
+	maxGrowBytes = 1 << 20
+	// logCharge pays for a log's folder, its label and the label's replacement.
+	logCharge = 3 * pageSize
+)
+
+// space is the store's account of allocated bytes. Store.mu guards what changes.
+type space struct {
+	// Fixed at Open.
+	maxGroup     int   // the most that one commit collects
+	segmentBytes int64 // the most that a segment holds, whatever its topic says
+	reserve      int64 // closed to ingest
+	ballastBytes int64
+	damagedBytes int64 // the most that is kept set aside
+	fixed        int64 // journal, ballast and allowances
+
+	logs    int64 // charged to segments and folders
+	state   int64 // the database, when last measured
+	ballast int64 // the ballast's present size
+}
+
+func newSpace(opts Options, smallestHalf int64) space {
+	maxBytes, journalHalf := opts.MaxBytes, opts.JournalBytes
+	sp := space{
+		maxGroup:     int(min(smallestHalf/4, maxGroupBytes)),
+		segmentBytes: min(max(maxBytes/64, 256<<10), maxSegmentBytes),
+		// What recovery needs on a full disk: room for the database to open,
+		// and for segments to get back what only the journal kept.
+		ballastBytes: state.Headroom + journalHalf,
+		damagedBytes: min(maxBytes/128, 16<<20),
+	}
+	// A segment being rewritten, and a dead letter of the largest size.
+	sp.reserve = sp.segmentBytes*3/2 + int64(opts.MaxBatchBytes)
+	// The file system's own blocks: folders that grow, and extent trees.
+	slack := maxBytes/256 + 16*pageSize
+	sp.fixed = 2*journalHalf + sp.ballastBytes + sp.damagedBytes + state.Headroom + 2*maxOverlayBytes + slack
+	return sp
+}
+
+// maxCommit bounds the journal space of a group that is not oversized.
+func (sp *space) maxCommit() int64 { return int64(sp.maxGroup) + 2*pageSize }
+
+// segmentCharge bounds the blocks of a segment of this size with its indexes.
+func segmentCharge(size int64) int64 {
+	if size <= indexInterval {
+		return roundUp(size)
+	}
+	entries := size / indexInterval
+	return roundUp(size) + roundUp(entries*offsetEntrySize) + roundUp(entries*timeEntrySize)
+}
+
+// recharge makes the account say that seg has size bytes allocated.
+func (s *Store) recharge(l *Log, seg *segment, size int64) {
+	delta := segmentCharge(size) - segmentCharge(seg.reserved)
+	seg.reserved = size
+	l.charged += delta
+	s.space.logs += delta
+}
+
+// capacity is what logs may take by ingest.
+func (s *Store) capacity() int64 {
+	capacity := s.opts.MaxBytes - s.space.fixed - s.space.state - s.space.reserve
+	if s.owner != nil {
+		capacity -= s.owner.Bytes()
+	}
+	return capacity
+}
+
+// diskRoom is what ingest may still take of the file system.
+func (s *Store) diskRoom() (int64, error) {
+	free, err := s.fs.Free(s.opts.Dir)
+	return free - s.opts.MinFree - state.Headroom - (s.space.ballastBytes - s.space.ballast), err
+}
+
+// Usage is how the folder stands against its limits.
+type Usage struct {
+	Bytes    int64 // charged against max_bytes, allowances included
+	Logs     int64 // the share of the logs
+	Capacity int64 // what the logs may take by ingest
+	Room     int64 // what ingest may still take; negative when over a limit
+	Reserve  int64 // what Reserved appends may take beyond that
+	DiskFull bool  // min_free, not max_bytes, is the nearer limit
+}
+
+// Usage returns the present account.
+func (s *Store) Usage() Usage {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	u := Usage{Logs: s.space.logs, Capacity: s.capacity(), Reserve: s.space.reserve}
+	u.Room = u.Capacity - u.Logs
+	u.Bytes = s.opts.MaxBytes - s.space.reserve - u.Room
+	if disk, err := s.diskRoom(); err == nil && disk < u.Room {
+		u.Room, u.DiskFull = disk, true
+	}
+	return u
+}
+
+// SegmentBytes is the size at which every segment rolls.
+func (s *Store) SegmentBytes() int64 { return s.space.segmentBytes }
+
+// admit says whether size more bytes may be allocated.
+func (s *Store) admit(size int64, claim Claim) error {
+	room := s.capacity() - s.space.logs
+	if claim == Reserved {
+		room += s.space.reserve
+	}
+	if room-size < s.space.segmentBytes {
+		signal(s.changed)
+	}
+	if size > room {
+		return fmt.Errorf("%w: storage.max_bytes is reached", ErrFull)
+	}
+	if claim == Reserved {
+		return nil
+	}
+	disk, err := s.diskRoom()
+	if err != nil {
+		return refusal(err)
+	}
+	if disk-size < s.space.segmentBytes {
+		signal(s.changed)
+	}
+	if size > disk {
+		return fmt.Errorf("%w: the file system is down to storage.min_free", ErrFull)
+	}
+	return refusal(s.fillBallast(s.space.ballastBytes))
+}
+
+// grow reserves the active segment of l up to size, and some way beyond if
+// there is room, so that the records cannot meet a full disk once accepted.
+func (s *Store) grow(l *Log, size int64, claim Claim) error {
+	seg := l.writer.active
+	if size <= seg.reserved && seg.file != nil {
+		return nil
+	}
+	if err := l.openForWriting(seg); err != nil {
+		return refusal(err)
+	}
+	least := max(roundUp(size), seg.reserved)
+	ahead := max(least, roundUp(min(size+min(size/4, maxGrowBytes), l.writer.segmentBytes)))
+	var err error
+	for _, target := range []int64{ahead, least} {
+		if err = s.admit(segmentCharge(target)-segmentCharge(seg.reserved), claim); err != nil {
+			continue
+		}
+		if err = refusal(seg.file.Reserve(target)); err == nil {
+			s.recharge(l, seg, target)
+			break
+		}
+	}
+	return err
+}
+
+// refusal turns a failed call into the reason why an update is refused.
+func refusal(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case vfs.IsNoSpace(err):
+		return fmt.Errorf("%w: %w", ErrFull, err)
+	}
+	return fmt.Errorf("%w: %w", ErrUnavailable, err)
+}
+
+// fillBallast grows the ballast file to size. It is called with Store.mu.
+func (s *Store) fillBallast(size int64) error {
+	if s.space.ballast >= size {
+		return nil
+	}
+	f, err := s.fs.OpenWrite(s.path(ballastFile))
+	if err != nil {
+		return err
+	}
+	if err = f.Reserve(size); err == nil {
+		err = f.Truncate(size)
+	}
+	if err == nil {
+		// Unsynced, it could vanish in the very power cut that it is kept for.
+		err = errors.Join(f.Sync(), s.fs.SyncDir(s.opts.Dir))
+	}
+	if err == nil {
+		s.space.ballast = size
+	}
+	return errors.Join(err, f.Close())
+}
+
+// withoutBallast lends fn the ballast's space, then takes back what is left of
+// it before whatever filled the disk does.
+func (s *Store) withoutBallast(fn func() error) error {
+	s.mu.Lock()
+	err := ignoreMissing(s.fs.Remove(s.path(ballastFile)))
+	if err == nil {
+		s.space.ballast = 0
+		// Some file systems give freed blocks out only after their next commit.
+		err = s.fs.SyncDir(s.opts.Dir)
+	}
+	s.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	err = fn()
+	s.refillBallast()
+	return err
+}
+
+func (s *Store) refillBallast() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if free, err := s.fs.Free(s.opts.Dir); err == nil {
+		// Ingest stays closed until the ballast is whole, and tries again then.
+		_ = s.fillBallast(min(s.space.ballastBytes, (s.space.ballast+free-16*pageSize)&^(pageSize-1)))
+	}
+}

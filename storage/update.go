@@ -1,0 +1,272 @@
+package storage
+
+import (
+	"context"
+	"fmt"
+
+	"ferry/storage/batch"
+	"ferry/storage/state"
+)
+
+const (
+	// BatchOverhead bounds what a record or batch adds to a commit beyond its own size.
+	BatchOverhead = batch.HeaderSize + maxFrameOverhead
+
+	// maxOpenBatchBytes ends a batch of single records, so that readers with
+	// small buffers are served.
+	maxOpenBatchBytes = 64 << 10
+	// maxSmallSegments is how many segments a log may have before it stops
+	// honouring a small segment size, since each costs memory.
+	maxSmallSegments = 512
+)
+
+// Tx adds to the open commit. It is valid only inside Update. Reserve is the
+// only step that can fail, so an update reserves everything first.
+type Tx struct {
+	store            *Store
+	serial           uint64
+	records, changes bool
+}
+
+// Update runs fn under the update lock and returns the commit that will make
+// its work, and all work before it, durable. size bounds what fn adds; Update
+// waits while the open commit has no room for that.
+func (s *Store) Update(ctx context.Context, size int, fn func(*Tx) error) (*Commit, error) {
+	s.mu.Lock()
+	for !s.closing && !s.open.empty() && (s.open.full || s.open.bytes+size > s.space.maxGroup) {
+		if err := s.awaitNextGroup(ctx); err != nil {
+			return nil, err
+		}
+	}
+	defer s.mu.Unlock()
+	if s.closing {
+		return nil, ErrClosed
+	}
+
+	g := s.open
+	wasEmpty, wasSmall := g.empty(), g.bytes < amortisedBytes
+	s.tx = Tx{store: s, serial: s.tx.serial + 1}
+	err := fn(&s.tx)
+	g.records = g.records || s.tx.records
+	g.atomic = g.atomic || (s.tx.records && s.tx.changes)
+	if wasEmpty != g.empty() || wasSmall != (g.bytes < amortisedBytes) {
+		signal(s.kick)
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case !g.empty():
+		return g.commit, nil
+	case s.inFlight != nil:
+		return s.inFlight.commit, nil
+	}
+	return Finished, nil
+}
+
+// awaitNextGroup is entered with the lock, and leaves with it unless it fails.
+func (s *Store) awaitNextGroup(ctx context.Context) error {
+	g := s.open
+	if err := s.commitErr; err != nil {
+		s.mu.Unlock()
+		return fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	if g.taken == nil {
+		g.taken = make(chan struct{})
+	}
+	g.full = true
+	taken := g.taken
+	s.mu.Unlock()
+	signal(s.kick)
+	select {
+	case <-taken:
+		s.mu.Lock()
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Claim says which space an append may use.
+type Claim bool
+
+const (
+	// Ingest stays out of the reserve and keeps min_free.
+	Ingest Claim = false
+	// Reserved may use both, so that a full store can report and drain.
+	Reserved Claim = true
+)
+
+// Reserve sets aside disk space for size more bytes in l, on top of what this
+// update has reserved there already.
+func (tx *Tx) Reserve(l *Log, size int, claim Claim) error {
+	if l.deleted.Load() {
+		return ErrDeleted
+	}
+	if err := tx.store.fault(); err != nil {
+		return fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	w := &l.writer
+	if w.serial != tx.serial {
+		w.serial, w.promised = tx.serial, 0
+		if l.needsRoll(int64(size)) {
+			if err := tx.roll(l, int64(size), claim); err != nil {
+				return err
+			}
+		}
+	}
+	if err := tx.store.grow(l, w.active.appended+w.promised+int64(size), claim); err != nil {
+		return err
+	}
+	w.promised += int64(size)
+	return nil
+}
+
+func (l *Log) needsRoll(size int64) bool {
+	w := &l.writer
+	if w.active.appended == 0 || (w.active.appended+size <= w.segmentBytes && w.end-w.active.base <= maxSegmentSpan) {
+		return false
+	}
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	return len(l.segments) < maxSmallSegments || w.active.appended+size > l.store.space.segmentBytes
+}
+
+// AppendRecord gives r the next offset of l and adds it to the log's open batch.
+func (tx *Tx) AppendRecord(l *Log, r *batch.Record) {
+	w := &l.writer
+	if w.building && w.builder.Len() >= maxOpenBatchBytes {
+		w.finishBatch()
+	}
+	before := 0
+	if w.building {
+		before = w.builder.Len()
+	} else {
+		w.builder.Start(tx.chunk(l).batches, w.end)
+		w.building = true
+	}
+	r.Offset = w.end
+	w.builder.Add(r)
+	tx.appended(w, w.builder.Len()-before, w.end+1)
+}
+
+// AppendBatch gives b the next offsets of l and copies it into the commit.
+func (tx *Tx) AppendBatch(l *Log, b batch.Batch) {
+	w := &l.writer
+	w.finishBatch()
+	b.SetBaseOffset(w.end)
+	b.SetLeaderEpoch(l.LeaderEpoch())
+	c := tx.chunk(l)
+	c.batches = append(c.batches, b...)
+	tx.appended(w, len(b), b.NextOffset())
+}
+
+func (tx *Tx) appended(w *logWriter, size int, end int64) {
+	w.active.appended += int64(size)
+	w.end = end
+	tx.store.open.bytes += size
+	tx.records = true
+}
+
+// End returns the offset that the next record of l will get.
+func (tx *Tx) End(l *Log) int64 { return l.writer.end }
+
+// chunk returns the pending chunk of the log's active segment.
+func (tx *Tx) chunk(l *Log) *chunk {
+	w, g := &l.writer, tx.store.open
+	if len(w.pending) == 0 {
+		g.logs = append(g.logs, l)
+	} else if last := w.pending[len(w.pending)-1]; last.segment == w.active {
+		return last
+	}
+	c := chunkPool.Get().(*chunk)
+	c.segment, c.pos = w.active, w.active.appended
+	w.pending = append(w.pending, c)
+	g.bytes += maxFrameOverhead
+	return c
+}
+
+// Roll seals the active segment of l, if it holds anything, so that it can be
+// removed or rewritten after the next checkpoint.
+func (tx *Tx) Roll(l *Log) error {
+	if l.deleted.Load() || l.writer.active.appended == 0 {
+		return nil
+	}
+	return tx.roll(l, 0, Reserved)
+}
+
+// roll begins a new segment, unless there is no room for need bytes in it.
+func (tx *Tx) roll(l *Log, need int64, claim Claim) error {
+	s, w := tx.store, &l.writer
+	if need > 0 {
+		if err := s.admit(segmentCharge(need), claim); err != nil {
+			return err
+		}
+	}
+	next := newSegment(w.end, s.Uptime())
+	if err := l.openForWriting(next); err != nil {
+		return refusal(err)
+	}
+	w.finishBatch()
+	tx.chunk(l)
+	w.active = next
+	tx.chunk(l)
+	l.mu.Lock()
+	l.segments = append(l.segments, next)
+	l.mu.Unlock()
+	return nil
+}
+
+// Put changes the state, and takes ownership of the values.
+func (tx *Tx) Put(ops ...state.Op) {
+	g := tx.store.open
+	for _, op := range ops {
+		if g.changes == nil {
+			g.changes = make(map[string][]byte)
+		}
+		if old, ok := g.changes[op.Key]; ok {
+			g.bytes -= OpsSize(state.Op{Key: op.Key, Value: old})
+		}
+		g.changes[op.Key] = op.Value
+		g.bytes += OpsSize(op)
+		tx.changes = true
+	}
+}
+
+// OpsSize bounds what ops add to a commit.
+func OpsSize(ops ...state.Op) int {
+	size := 0
+	for _, op := range ops {
+		size += len(op.Key) + len(op.Value) + maxFrameOverhead/4
+	}
+	return size
+}
+
+// logWriter is the appending end of a log, guarded by Store.mu.
+type logWriter struct {
+	active  *segment
+	end     int64 // the log end, pending records included
+	pending []*chunk
+
+	builder  batch.Builder // extends the last pending chunk while building
+	building bool
+
+	serial   uint64 // of the update that promised
+	promised int64
+
+	segmentBytes  int64
+	logAppendTime bool
+}
+
+func (w *logWriter) finishBatch() {
+	if !w.building {
+		return
+	}
+	c := w.pending[len(w.pending)-1]
+	start := len(c.batches)
+	c.batches = w.builder.Finish()
+	w.builder, w.building = batch.Builder{}, false
+	if b := batch.Batch(c.batches[start:]); w.logAppendTime {
+		b.SetLogAppendTime(b.MaxTimestamp())
+		b.Seal()
+	}
+}
