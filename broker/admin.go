@@ -1,0 +1,257 @@
+package broker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"strconv"
+)
+
+const (
+	maxTopicPartitions = 512
+	maxNodePartitions  = 2048
+	// diskPerPartition is the share of max_bytes that allows one more partition.
+	diskPerPartition = 256 << 10
+)
+
+// TopicSpec asks for a topic.
+type TopicSpec struct {
+	Name       string
+	Partitions int32             // zero: the default
+	Settings   map[string]string // by Kafka's names
+}
+
+func checkPartitionCount(n int32) error {
+	if n < 1 || n > maxTopicPartitions {
+		return fmt.Errorf("%w: %d, and a topic has 1 to %d", ErrInvalidPartitions, n, maxTopicPartitions)
+	}
+	return nil
+}
+
+func (o Options) checkPartitionTotal(n int) error {
+	if most := int(min(o.MaxBytes/diskPerPartition, maxNodePartitions)); n > most {
+		return fmt.Errorf("%w: %d partitions in all, and this node holds %d (one for each 256KiB of storage.max_bytes, up to %d)",
+			ErrLimit, n, most, maxNodePartitions)
+	}
+	return nil
+}
+
+func (o Options) checkSpec(spec TopicSpec) error {
+	return cmp.Or(
+		CheckTopicName(spec.Name),
+		checkPartitionCount(cmp.Or(spec.Partitions, 1)),
+		o.checkSettings(spec.Settings, o.DefaultSettings))
+}
+
+// checkGrowth says whether the node may have this many more partitions.
+func (b *Broker) checkGrowth(more int32) error {
+	total := int(more)
+	for _, t := range b.Topics() {
+		if !ownTopic(t.name) {
+			total += len(t.Partitions())
+		}
+	}
+	return b.opts.checkPartitionTotal(total)
+}
+
+func ownTopic(name string) bool { return name == TopicGaps || name == TopicDeadLetters }
+
+// CheckTopic reports why CreateTopic would refuse spec.
+func (b *Broker) CheckTopic(spec TopicSpec) error {
+	if err := CheckTopicName(spec.Name); err != nil {
+		return err
+	}
+	if b.Topic(spec.Name) != nil {
+		return fmt.Errorf("%w: %s", ErrTopicExists, spec.Name)
+	}
+	partitions := cmp.Or(spec.Partitions, b.DefaultPartitions())
+	return cmp.Or(checkPartitionCount(partitions), b.CheckSettings(spec.Settings), b.checkGrowth(partitions))
+}
+
+// CheckSettings reports why a topic could not have these overrides.
+func (b *Broker) CheckSettings(overrides map[string]string) error {
+	return b.opts.checkSettings(b.layers(b.catalog.Load(), overrides)...)
+}
+
+// CreateTopic returns once the topic is durable.
+func (b *Broker) CreateTopic(ctx context.Context, spec TopicSpec) (*Topic, error) {
+	return b.submit(ctx, spec.Name, func(*Topic) (command, error) {
+		return command{Partitions: cmp.Or(spec.Partitions, b.DefaultPartitions()), Settings: cloneSettings(spec.Settings)}, b.CheckTopic(spec)
+	})
+}
+
+// EnsureTopic returns the topic, creating it with the defaults if it is missing.
+func (b *Broker) EnsureTopic(ctx context.Context, name string) (*Topic, error) {
+	if t := b.Topic(name); t != nil {
+		return t, nil
+	}
+	if ownTopic(name) {
+		return b.ensureOwnTopic(ctx, name)
+	}
+	spec := TopicSpec{Name: name}
+	for _, declared := range b.opts.Topics {
+		if declared.Name == name {
+			spec = declared
+		}
+	}
+	t, err := b.CreateTopic(ctx, spec)
+	if raced := b.Topic(name); errors.Is(err, ErrTopicExists) && raced != nil {
+		return raced, nil
+	}
+	return t, err
+}
+
+// ensureOwnTopic creates one of Ferry's own topics out of the reserve. It does
+// not wait for the commit: whatever is appended to the topic follows it.
+func (b *Broker) ensureOwnTopic(ctx context.Context, name string) (*Topic, error) {
+	if t := b.Topic(name); t != nil {
+		return t, nil
+	}
+	t, _, err := b.propose(ctx, name, func(t *Topic) (command, error) {
+		if t != nil {
+			return t.definition(), nil
+		}
+		return b.ownDefinition(name), nil
+	})
+	return t, err
+}
+
+func (b *Broker) ownDefinition(name string) command {
+	return command{Topic: name, ID: newTopicID(), Partitions: 1, Settings: map[string]string{
+		"cleanup.policy": "delete", settingRetention: "-1", settingRetentionBytes: strconv.FormatInt(b.opts.MaxBytes/16, 10),
+	}}
+}
+
+// InternalLog returns a log that clients and mirrors never see. Its oldest
+// records go beyond maxBytes, or a quarter of the node's space if that is less.
+func (b *Broker) InternalLog(ctx context.Context, name string, maxBytes int64) (*Partition, error) {
+	if err := CheckTopicName(name); err != nil {
+		return nil, err
+	}
+	t, _, err := b.propose(ctx, internalPrefix+name, func(*Topic) (command, error) {
+		return command{Partitions: 1, Settings: map[string]string{
+			"cleanup.policy": "delete", "message.timestamp.type": "CreateTime", settingRetention: "-1",
+			settingRetentionBytes: strconv.FormatInt(maxBytes, 10),
+		}}, nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	return t.Partition(0), nil
+}
+
+// edit submits a change to a topic that must exist.
+func (b *Broker) edit(ctx context.Context, name string, change func(*command) error) error {
+	_, err := b.submit(ctx, name, func(t *Topic) (command, error) {
+		if t == nil || t.internal() {
+			return command{}, fmt.Errorf("%w: %.249q", ErrUnknownTopic, name)
+		}
+		cmd := t.definition()
+		err := change(&cmd)
+		return cmd, err
+	})
+	return err
+}
+
+// DeleteTopic removes a topic and its records. What a mirror was still owed is reported as a gap.
+func (b *Broker) DeleteTopic(ctx context.Context, name string) error {
+	err := b.edit(ctx, name, func(cmd *command) error {
+		cmd.Delete = true
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	if err := b.store.Purge(ctx); err != nil {
+		b.log.Warn("a deleted topic's files are not gone yet; trying on", "topic", name, "error", err)
+	}
+	return nil
+}
+
+// CheckPartitions reports why AddPartitions would refuse.
+func (b *Broker) CheckPartitions(t *Topic, total int32) error {
+	have := int32(len(t.Partitions()))
+	if total <= have {
+		return fmt.Errorf("%w: %s has %d partitions, and can only get more", ErrInvalidPartitions, t.name, have)
+	}
+	return cmp.Or(checkPartitionCount(total), b.checkGrowth(total-have))
+}
+
+// AddPartitions raises a topic's partition count to total.
+func (b *Broker) AddPartitions(ctx context.Context, name string, total int32) error {
+	return b.edit(ctx, name, func(cmd *command) error {
+		cmd.Partitions = total
+		return b.CheckPartitions(b.Topic(name), total)
+	})
+}
+
+// AlterTopic lets change edit a topic's own settings.
+func (b *Broker) AlterTopic(ctx context.Context, name string, change func(overrides map[string]string) error) error {
+	return b.edit(ctx, name, func(cmd *command) error {
+		if err := change(cmd.Settings); err != nil {
+			return err
+		}
+		return b.CheckSettings(cmd.Settings)
+	})
+}
+
+// CheckDefaults reports why the node could not have these defaults.
+func (b *Broker) CheckDefaults(defaults map[string]string) error {
+	settings := cloneSettings(defaults)
+	if value, ok := settings[SettingPartitions]; ok {
+		var n int
+		if err := parseNumber(&n, value, 1, maxTopicPartitions); err != nil {
+			return fmt.Errorf("%w: %s is %.128q: %w", ErrInvalidSetting, SettingPartitions, value, err)
+		}
+		delete(settings, SettingPartitions)
+	}
+	return b.opts.checkSettings(settings, b.opts.DefaultSettings)
+}
+
+// AlterDefaults lets change edit the node-wide defaults: topic settings, and num.partitions.
+func (b *Broker) AlterDefaults(ctx context.Context, change func(defaults map[string]string) error) error {
+	_, err := b.submit(ctx, "", func(*Topic) (command, error) {
+		cmd := command{Settings: b.Defaults()}
+		if err := change(cmd.Settings); err != nil {
+			return cmd, err
+		}
+		return cmd, b.CheckDefaults(cmd.Settings)
+	})
+	return err
+}
+
+// declareTopics brings the topics of the configuration file into being. What
+// the file says of a topic wins; what it leaves out stays as it is.
+func (b *Broker) declareTopics(ctx context.Context) error {
+	var last *Commit
+	var errs []error
+	for _, spec := range b.opts.Topics {
+		_, c, err := b.propose(ctx, spec.Name, func(t *Topic) (command, error) {
+			if t == nil {
+				return command{Partitions: cmp.Or(spec.Partitions, b.DefaultPartitions()), Settings: spec.Settings}, b.CheckTopic(spec)
+			}
+			cmd := t.definition()
+			maps.Copy(cmd.Settings, spec.Settings)
+			if spec.Partitions > cmd.Partitions {
+				cmd.Partitions = spec.Partitions
+				return cmd, b.CheckPartitions(t, spec.Partitions)
+			}
+			if spec.Partitions != 0 && spec.Partitions < cmd.Partitions {
+				b.log.Warn("a topic has more partitions than the file says, and keeps them", "topic", t.name, "partitions", cmd.Partitions)
+			}
+			return cmd, nil
+		})
+		if err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", spec.Name, err))
+			continue
+		}
+		last = c
+	}
+	b.upkeep.undeclared = len(errs) > 0
+	if last != nil {
+		errs = append(errs, await(ctx, last, nil))
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,219 @@
+package broker
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+
+	"ferry/storage"
+	"ferry/storage/state"
+)
+
+// command is the only way that metadata changes. It says what a topic is to
+// be, so applying it twice does no harm. Without a topic it sets the node's defaults.
+type command struct {
+	Topic      string
+	ID         storage.TopicID
+	Partitions int32
+	Settings   map[string]string
+	Delete     bool
+}
+
+// definition returns the command that would leave the topic as it is.
+func (t *Topic) definition() command {
+	return command{Partitions: int32(len(t.Partitions())), Settings: t.Overrides()}
+}
+
+// propose lets decide make a command from the topic as it stands, nil if
+// there is none, and applies it.
+func (b *Broker) propose(ctx context.Context, name string, decide func(*Topic) (command, error)) (*Topic, *Commit, error) {
+	b.changing.Lock()
+	defer b.changing.Unlock()
+	t := b.catalog.Load().byName[name]
+	cmd, err := decide(t)
+	if err != nil {
+		return nil, nil, err
+	}
+	if cmd.Topic = name; t != nil {
+		cmd.ID = t.id
+	} else {
+		cmd.ID = newTopicID()
+	}
+	c, err := b.apply(ctx, cmd)
+	if err != nil {
+		return nil, nil, err
+	}
+	b.watchers.wake()
+	signal(b.upkeep.kick)
+	return b.catalog.Load().byName[name], c, nil
+}
+
+// submit proposes a command, making room for it if need be, and waits until it is durable.
+func (b *Broker) submit(ctx context.Context, name string, decide func(*Topic) (command, error)) (*Topic, error) {
+	t, c, err := b.propose(ctx, name, decide)
+	if errors.Is(err, ErrFull) && b.makeRoom(ctx, maxTopicPartitions*12<<10, storage.Ingest) {
+		t, c, err = b.propose(ctx, name, decide)
+	}
+	if err := await(ctx, c, err); err != nil {
+		return nil, err
+	}
+	return t, nil
+}
+
+func newTopicID() storage.TopicID {
+	var id storage.TopicID
+	_, _ = rand.Read(id[:]) // never fails
+	id[0] &= 0x7f           // Kafka's tools take a leading dash for a flag
+	return id
+}
+
+func (b *Broker) apply(ctx context.Context, cmd command) (*Commit, error) {
+	t := b.catalog.Load().byName[cmd.Topic]
+	switch {
+	case cmd.Topic == "":
+		return b.applyDefaults(ctx, cmd.Settings)
+	case cmd.Delete:
+		return b.applyDelete(ctx, t)
+	case t == nil:
+		t = &Topic{broker: b, name: cmd.Topic, id: cmd.ID}
+		t.shape.Store(&shape{revision: 1, overrides: cmd.Settings})
+	case !maps.Equal(t.shape.Load().overrides, cmd.Settings):
+		if err := b.applySettings(ctx, t, cmd.Settings); err != nil {
+			return nil, err
+		}
+	}
+	return b.applyPartitions(ctx, t, cmd.Partitions)
+}
+
+func (b *Broker) applyDefaults(ctx context.Context, defaults map[string]string) (*Commit, error) {
+	commit, err := b.store.Write(ctx, state.Op{Key: defaultsKey, Value: encode(defaults)})
+	if err != nil {
+		return nil, err
+	}
+	c := newCatalog(b.catalog.Load().byName, defaults)
+	b.catalog.Store(c)
+	for _, t := range c.all {
+		b.configure(c, t, *t.shape.Load())
+	}
+	return commit, nil
+}
+
+// applySettings gives every partition's label the new revision. The highest
+// revision wins at start, so the change holds from its first label on.
+func (b *Broker) applySettings(ctx context.Context, t *Topic, overrides map[string]string) error {
+	s := *t.shape.Load()
+	s.revision, s.overrides = s.revision+1, overrides
+	size := storage.LabelSize(t.name, encode(overrides)) + maxNotesBytes
+	for i, p := range s.partitions {
+		_, err := b.store.Update(ctx, size, func(tx *storage.Tx) error {
+			p.notes.Revision, p.notes.Settings = s.revision, overrides
+			tx.Annotate(p.log, encode(p.notes))
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		if i == 0 {
+			b.configure(b.catalog.Load(), t, s)
+		}
+	}
+	return nil
+}
+
+// applyPartitions creates the partitions that t lacks, all in one commit.
+func (b *Broker) applyPartitions(ctx context.Context, t *Topic, total int32) (*Commit, error) {
+	s := *t.shape.Load()
+	have, plain := int32(len(s.partitions)), notes{Revision: s.revision, Settings: s.overrides}
+	size := int(total-have)*storage.LabelSize(t.name, encode(plain)) + int(have)*21
+	if total == have {
+		return b.store.Write(ctx)
+	}
+	if size > b.store.MaxWrite() {
+		return nil, fmt.Errorf("%w: too many partitions at once with this name and these settings: add them in steps", ErrLimit)
+	}
+	claim := storage.Claim(t.internal() || ownTopic(t.name))
+	s.partitions = slices.Clone(s.partitions)
+	commit, err := b.store.Update(ctx, size, func(tx *storage.Tx) error {
+		first := plain
+		if have > 0 {
+			first.Expansion = &Expansion{Partitions: have}
+			for _, p := range s.partitions {
+				first.Expansion.Ends = append(first.Expansion.Ends, tx.End(p.log))
+			}
+			s.expansions = append(slices.Clone(s.expansions), *first.Expansion)
+		}
+		labels := []storage.Label{t.label(have, first)}
+		for i := have + 1; i < total; i++ {
+			labels = append(labels, t.label(i, plain))
+		}
+		if err := tx.MakeFolders(labels, claim); err != nil {
+			return err
+		}
+		for _, label := range labels {
+			s.partitions = append(s.partitions, newPartition(t, label.Partition, tx.CreateLog(label), plain))
+		}
+		s.partitions[have].notes = first
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	c := b.catalog.Load()
+	b.configure(c, t, s)
+	b.catalog.Store(c.with(t.name, t))
+	return commit, nil
+}
+
+// applyDelete ends a topic, and reports in the same commit what mirrors were still owed.
+func (b *Broker) applyDelete(ctx context.Context, t *Topic) (*Commit, error) {
+	partitions := t.Partitions()
+	var gaps *Topic
+	if t.name != TopicGaps && b.holds.cover(t) {
+		gaps = b.Topic(TopicGaps)
+	}
+	owed := make([]int64, len(partitions))
+	for i, p := range partitions {
+		owed[i] = b.holds.owedFrom(p)
+	}
+	size := len(partitions) * (storage.LabelSize(t.name, nil) + maxGapBytes)
+	var lost []Gap
+	commit, err := b.store.Update(ctx, size, func(tx *storage.Tx) error {
+		for i, p := range partitions {
+			if end := tx.End(p.log); owed[i] < end {
+				lost = append(lost, p.gap(owed[i], end, reasonDeleted, "the topic was deleted"))
+			}
+		}
+		if len(lost) > 0 && t.name != TopicGaps {
+			if gaps == nil {
+				return errNoGapsTopic
+			}
+			if err := b.appendGaps(tx, gaps, lost); err != nil {
+				return err
+			}
+		}
+		t.deleted.Store(true)
+		for _, p := range partitions {
+			tx.Delete(p.log)
+		}
+		b.producers.forget(t)
+		return nil
+	})
+	if errors.Is(err, errNoGapsTopic) {
+		if _, err := b.apply(ctx, b.ownDefinition(TopicGaps)); err != nil {
+			return nil, err
+		}
+		return b.applyDelete(ctx, t)
+	}
+	if err != nil {
+		return nil, err
+	}
+	b.catalog.Store(b.catalog.Load().with(t.name, nil))
+	b.noteGaps(lost)
+	b.forgetPositions(ctx, t)
+	return commit, nil
+}
+
+var errNoGapsTopic = errors.New("the topic for gap reports does not exist yet")

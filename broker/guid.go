@@ -1,0 +1,83 @@
+package broker
+
+import (
+	"slices"
+	"sort"
+
+	"ferry/broker/dedup"
+	"ferry/storage"
+	"ferry/storage/batch"
+)
+
+// HeaderGUID is the header that holds a record's identity.
+const HeaderGUID = "ferry-guid"
+
+var headerGUID = []byte(HeaderGUID)
+
+// DeriveGUID appends to dst the GUID that is a hash of parts.
+func DeriveGUID(dst []byte, parts ...[]byte) []byte { return dedup.AppendDerived(dst, parts...) }
+
+// origin mints the GUIDs of records that Kafka producers stored without one,
+// from their offsets, so that their batches stay untouched. Each run begins a
+// new origin: a cloned card gives the same offsets to other records.
+type origin struct {
+	From   int64        `json:"from"`
+	Prefix dedup.Prefix `json:"prefix"`
+}
+
+const (
+	maxOrigins = 128
+	// maxNotesBytes bounds a label's origins and expansion.
+	maxNotesBytes = maxOrigins*64 + maxTopicPartitions*21
+)
+
+// AppendGUID appends to dst the GUID of a record of this partition: its
+// header, or else the one minted for it, which is the same at every call.
+func (p *Partition) AppendGUID(dst []byte, r *batch.Record) []byte {
+	if guid, _ := r.Header(HeaderGUID); len(guid) > 0 {
+		return append(dst, guid...)
+	}
+	origins := *p.origins.Load()
+	after := sort.Search(len(origins), func(i int) bool { return origins[i].From > r.Offset })
+	if after == 0 {
+		// Both copies of the label were lost, and the record must speak for itself.
+		return DeriveGUID(dst, p.topic.id[:], encode([]int64{int64(p.index), r.Offset, r.Timestamp}), r.Key, r.Value)
+	}
+	return origins[after-1].Prefix.AppendMinted(dst, uint64(r.Offset))
+}
+
+// openOrigin begins this run's origin, in the commit of its first record.
+func (p *Partition) openOrigin(tx *storage.Tx) {
+	if p.originOpen {
+		return
+	}
+	origins := append(slices.Clone(p.notes.Origins), origin{From: tx.End(p.log), Prefix: dedup.NewPrefix()})
+	for len(origins) > 1 && origins[1].From <= p.LogStart() {
+		origins = origins[1:]
+	}
+	if len(origins) > maxOrigins {
+		// The oldest records get other GUIDs, which are still theirs alone.
+		origins[1].From = origins[0].From
+		origins = origins[1:]
+	}
+	p.notes.Origins, p.originOpen = origins, true
+	p.origins.Store(&origins)
+	tx.Annotate(p.log, encode(p.notes))
+}
+
+// identify returns the key by which a repeat of r is recognised. A topic's own
+// header comes first; guid, or failing that the record's header, otherwise.
+func (t *Topic) identify(header string, guid []byte, r *batch.Record) (dedup.Key, bool) {
+	if header != HeaderGUID {
+		if chosen, _ := r.Header(header); len(chosen) > 0 {
+			return dedup.Digest(t.id[:], chosen, r.Key, r.Value), true
+		}
+	}
+	if guid == nil {
+		guid, _ = r.Header(HeaderGUID)
+	}
+	if len(guid) == 0 {
+		return dedup.Key{}, false
+	}
+	return dedup.Digest(t.id[:], guid, r.Key, r.Value), true
+}

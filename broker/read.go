@@ -1,0 +1,143 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"ferry/storage/batch"
+)
+
+// maxStoredRecord bounds a record that is read back. The limit under which it
+// was stored may have been higher than today's.
+const maxStoredRecord = maxMessageCeiling + 2*recordSlack
+
+// Read fills buf with whole, checked batches, from the one that holds or
+// follows offset; the first may hold earlier records. next is where to go on,
+// also across gaps. No bytes come only at the high watermark.
+func (p *Partition) Read(buf []byte, offset int64) (n int, next int64, err error) {
+	return p.log.Read(buf, offset)
+}
+
+// Notify sends on ch, without blocking, when the high watermark moves or the topic is deleted.
+func (p *Partition) Notify(ch chan<- struct{}) (cancel func()) { return p.log.Notify(ch) }
+
+var errStop = errors.New("stop")
+
+// eachBatch calls fn with the batches that hold offsets in [from, to), until it returns errStop.
+func (p *Partition) eachBatch(ctx context.Context, from, to int64, fn func(batch.Batch) error) error {
+	var buf []byte
+	for need := 64 << 10; from < to; {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if len(buf) < need {
+			buf = make([]byte, need)
+		}
+		n, next, err := p.Read(buf, max(from, p.LogStart()))
+		if short := new(ShortBufferError); errors.As(err, &short) {
+			need = short.Need
+			continue
+		}
+		if err != nil || n == 0 {
+			return err
+		}
+		for rest := buf[:n]; len(rest) > 0; {
+			var first batch.Batch
+			if first, rest, err = batch.Next(rest); err == nil && first.BaseOffset() < to {
+				err = fn(first)
+			}
+			if errors.Is(err, errStop) {
+				return nil
+			} else if err != nil {
+				return err
+			}
+		}
+		from = next
+	}
+	return nil
+}
+
+// OffsetForTime returns the first record at or after a time in milliseconds, or -1 twice.
+func (p *Partition) OffsetForTime(ms int64) (offset, timestamp int64, err error) {
+	offset, timestamp = -1, -1
+	for from := p.LogStart(); offset < 0; {
+		if from, err = p.log.SeekTime(ms, from); err != nil || from >= p.HighWatermark() {
+			return -1, -1, err
+		}
+		// The index is right to within a few batches, unless the match was deleted or damaged.
+		to := p.segmentEnd(from)
+		err = p.eachBatch(context.Background(), from, to, func(b batch.Batch) error {
+			if b.MaxTimestamp() < ms {
+				return nil
+			}
+			return b.Each(maxStoredRecord, func(r *batch.Record) error {
+				if r.Offset < from || r.Timestamp < ms {
+					return nil
+				}
+				offset, timestamp = r.Offset, r.Timestamp
+				return errStop
+			})
+		})
+		if err != nil {
+			return -1, -1, err
+		}
+		from = to
+	}
+	return offset, timestamp, nil
+}
+
+func (p *Partition) segmentEnd(offset int64) int64 {
+	for _, seg := range p.log.Segments() {
+		if seg.End > offset {
+			return seg.End
+		}
+	}
+	return offset + 1
+}
+
+// MaxTimestamp returns the first record with the latest timestamp, or -1 twice.
+func (p *Partition) MaxTimestamp() (offset, timestamp int64, err error) {
+	start, latest := p.LogStart(), int64(-1)
+	for _, seg := range p.log.Segments() {
+		if seg.Base >= start && seg.Records > 0 && !seg.Damaged {
+			latest = max(latest, seg.MaxTimestamp)
+			continue
+		}
+		err := p.eachBatch(context.Background(), max(seg.Base, start), seg.End, func(b batch.Batch) error {
+			if b.BaseOffset() >= start {
+				latest = max(latest, b.MaxTimestamp())
+				return nil
+			}
+			return b.Each(maxStoredRecord, func(r *batch.Record) error {
+				if r.Offset >= start {
+					latest = max(latest, r.Timestamp)
+				}
+				return nil
+			})
+		})
+		if err != nil {
+			return -1, -1, err
+		}
+	}
+	if latest < 0 {
+		return -1, -1, nil
+	}
+	return p.OffsetForTime(latest)
+}
+
+// DeleteRecords moves the log start up to before. What a mirror was still owed
+// is reported as a gap first.
+func (p *Partition) DeleteRecords(ctx context.Context, before int64) error {
+	b := p.topic.broker
+	if before < 0 || before > p.HighWatermark() {
+		return fmt.Errorf("%w: %d is not within 0 to %d", ErrOffsetOutOfRange, before, p.HighWatermark())
+	}
+	if owed := b.holds.owedFrom(p); owed < before {
+		if _, err := b.ReportGap(ctx, p.gap(owed, before, reasonDeleted, "the records were deleted by command")); err != nil {
+			return err
+		}
+	}
+	defer signal(b.upkeep.kick)
+	return p.log.HideBefore(ctx, before)
+}
