@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"crypto/rand"
 	"encoding/base64"
-	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -79,20 +78,20 @@ func (s *Store) checkFormat() (write bool, err error) {
 	return false, nil
 }
 
-// Identity names a data folder. Both ids are random.
+// Identity names a data folder by random ids.
 type Identity struct {
 	Cluster  string `json:"cluster"`
 	Instance string `json:"instance"`
 }
 
+// newIdentity names the cluster after its first node, so that a mirror can
+// tell from the cluster id whether a record came from there.
 func newIdentity() Identity {
-	var random [24]byte
+	var random [16]byte
 	_, _ = rand.Read(random[:]) // never fails
 	random[0] &= 0x7f           // Kafka's tools take a leading dash for a flag
-	return Identity{
-		Cluster:  base64.RawURLEncoding.EncodeToString(random[:16]),
-		Instance: hex.EncodeToString(random[16:]),
-	}
+	id := base64.RawURLEncoding.EncodeToString(random[:])
+	return Identity{Cluster: id, Instance: id}
 }
 
 // sealDocument puts a line with its checksum before a JSON document.
