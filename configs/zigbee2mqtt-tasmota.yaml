@@ -38,7 +38,6 @@ routes:                             # the first match wins
   - match: tele/{device}/#
     topic: tasmota
     key: "{device}"
-    guid: "{json.Time}"
     # timestamp: "{json.Time}"      # needs a zone, which Tasmota adds after SetOption52 1
 
   - match: stat/{device}/#

@@ -1,0 +1,196 @@
+package route
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+
+	"ferry/broker"
+	"ferry/configs"
+	"ferry/storage/state"
+)
+
+// fallbackTopic takes the messages whose own topic cannot be named or created.
+const fallbackTopic = "ferry-fallback"
+
+// The state has a key for each topic that a template created, so that max_topics
+// holds across restarts. Its value is a version byte and the template's hash.
+const (
+	createdPrefix  = "route/topic/"
+	createdVersion = 1
+)
+
+// Router applies the routes to messages for one broker. It is safe for concurrent use.
+type Router struct {
+	broker *broker.Broker
+	log    *slog.Logger
+	table  *table
+
+	creating chan struct{}     // a lock that can be given up on; guards created
+	created  map[string]string // topic name to its state value
+
+	unrouted unrouted
+}
+
+// New compiles routes that the configuration has validated. With none, every
+// message goes to the topic "mqtt".
+func New(b *broker.Broker, routes []configs.Route, log *slog.Logger) (*Router, error) {
+	table, err := compile(routes)
+	if err != nil {
+		return nil, err
+	}
+	if log == nil {
+		log = slog.Default()
+	}
+	r := &Router{broker: b, log: log, table: table, creating: make(chan struct{}, 1), created: map[string]string{}}
+	err = b.State().Scan(createdPrefix, func(key string, value []byte) error {
+		r.created[strings.TrimPrefix(key, createdPrefix)] = string(value)
+		return nil
+	})
+	if err != nil {
+		log.Warn("cannot read which topics the routes have created; max_topics counts from here", "error", err)
+	}
+	return r, nil
+}
+
+// topicFor returns the draft's topic, or the fallback topic after noting why.
+func (r *Router) topicFor(ctx context.Context, d *draft, a *arena) (topic *broker.Topic, err error) {
+	switch {
+	case d.fallsBack():
+		return r.ensure(ctx, fallbackTopic, 0)
+	case d.topic == nil:
+		topic, err = r.constantTopic(ctx, d.rule)
+	default:
+		topic, err = r.templatedTopic(ctx, d, a)
+	}
+	switch {
+	case errors.Is(err, broker.ErrLimit):
+		d.lapses.add(tooManyTopics)
+	case errors.Is(err, broker.ErrInvalidTopic), errors.Is(err, broker.ErrInvalidPartitions):
+		d.lapses.add(noTopic)
+	default:
+		return topic, err
+	}
+	return r.ensure(ctx, fallbackTopic, 0)
+}
+
+func (r *Router) constantTopic(ctx context.Context, rule *rule) (*broker.Topic, error) {
+	if topic := rule.constantTopic.Load(); topic != nil && !topic.Deleted() {
+		return topic, nil
+	}
+	topic, err := r.ensure(ctx, rule.Topic, rule.minPartitions)
+	rule.constantTopic.Store(topic)
+	return topic, err
+}
+
+func (r *Router) templatedTopic(ctx context.Context, d *draft, a *arena) (*broker.Topic, error) {
+	if topic := r.broker.Topic(view(d.topic)); topic != nil {
+		return topic, nil
+	}
+	a.scratch = appendStandIn(a.scratch[:0], d.topic)
+	if topic := r.broker.Topic(view(a.scratch)); topic != nil {
+		return topic, nil
+	}
+	select {
+	case r.creating <- struct{}{}:
+		defer func() { <-r.creating }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	return r.createFromTemplate(ctx, d.rule, string(d.topic), string(a.scratch))
+}
+
+func (r *Router) createFromTemplate(ctx context.Context, rule *rule, name, standIn string) (*broker.Topic, error) {
+	for _, candidate := range []string{name, standIn} {
+		if topic := r.broker.Topic(candidate); topic != nil {
+			return topic, nil // another connection was quicker
+		}
+	}
+	digest := sha256.Sum256([]byte(rule.Topic))
+	owner := string(append([]byte{createdVersion}, digest[:tagBytes]...))
+	count, gone := r.countCreated(owner)
+	if count >= rule.maxTopics {
+		return nil, broker.ErrLimit
+	}
+	if err := r.checkRoom(rule, name); err != nil {
+		return nil, err
+	}
+	for _, other := range r.broker.Topics() {
+		if confusable(name, other.Name()) {
+			name = standIn
+			break
+		}
+	}
+	if err := r.noteCreated(ctx, name, owner, gone); err != nil {
+		return nil, err
+	}
+	return r.ensure(ctx, name, rule.minPartitions)
+}
+
+// countCreated counts the owner's topics that still exist, and lists some that
+// do not, whoever created them.
+func (r *Router) countCreated(owner string) (count int, gone []string) {
+	const mostAtOnce = 64
+	for name, by := range r.created {
+		switch exists := r.broker.Topic(name) != nil; {
+		case exists && by == owner:
+			count++
+		case !exists && len(gone) < mostAtOnce:
+			gone = append(gone, name)
+		}
+	}
+	return count, gone
+}
+
+// noteCreated comes before the topic, so that no crash leaves one uncounted.
+func (r *Router) noteCreated(ctx context.Context, name, owner string, gone []string) error {
+	if r.created[name] == owner {
+		return nil
+	}
+	ops := []state.Op{{Key: createdPrefix + name, Value: []byte(owner)}}
+	for _, old := range gone {
+		if old != name {
+			ops = append(ops, state.Op{Key: createdPrefix + old})
+		}
+	}
+	commit, err := r.broker.State().Write(ctx, ops...)
+	if err != nil {
+		return err
+	}
+	for _, old := range gone {
+		delete(r.created, old)
+	}
+	r.created[name] = owner
+	commit.Hurry(1)
+	return commit.Wait(ctx)
+}
+
+// ensure returns a topic, creating it if need be with at least so many partitions.
+func (r *Router) ensure(ctx context.Context, name string, partitions int32) (topic *broker.Topic, err error) {
+	if partitions > r.broker.DefaultPartitions() {
+		_, err = r.broker.CreateTopic(ctx, broker.TopicSpec{Name: name, Partitions: partitions})
+	}
+	if err == nil || errors.Is(err, broker.ErrTopicExists) {
+		topic, err = r.broker.EnsureTopic(ctx, name)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("creating topic %s: %w", name, err)
+	}
+	return topic, nil
+}
+
+// checkRoom keeps templates from taking the last partitions that the gateway
+// allows, which the fallback topic will then need.
+func (r *Router) checkRoom(rule *rule, name string) error {
+	partitions := max(rule.minPartitions, r.broker.DefaultPartitions())
+	if r.broker.Topic(fallbackTopic) == nil {
+		partitions += r.broker.DefaultPartitions()
+	}
+	if err := r.broker.CheckTopic(broker.TopicSpec{Name: name, Partitions: partitions}); errors.Is(err, broker.ErrLimit) {
+		return err
+	}
+	return nil
+}
