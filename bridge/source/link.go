@@ -1,0 +1,235 @@
+package source
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"time"
+
+	"github.com/eclipse/paho.mqtt.golang/packets"
+)
+
+const (
+	readBufferSize = 32 << 10
+	// maxControlPacket is ample for the answer to any subscription.
+	maxControlPacket = 64 << 10
+	// goodbyeWait is how long the broker gets to close after DISCONNECT.
+	goodbyeWait = 500 * time.Millisecond
+)
+
+var (
+	errClosedByBroker = errors.New("the broker closed the connection")
+	errSilent         = errors.New("the broker has stopped answering")
+	errNotMQTT        = errors.New("the broker sent something that is not MQTT 3.1.1")
+	// errLinkDown is all that paho is told. It would ignore net.ErrClosed, and never report the loss.
+	errLinkDown = errors.New("the connection is down")
+
+	pingRequest = []byte{packets.Pingreq << 4, 0}
+)
+
+// link is the connection as paho sees it. It does four things that paho does not:
+// it bounds what is read ahead, it skips an oversized payload without holding it,
+// it keeps the connection alive while nothing is being read, and it sends a
+// window's acknowledgements in one write.
+type link struct {
+	net.Conn
+	window     *window
+	maxPayload int
+	patience   time.Duration
+
+	// down ends with the link; its cause says why.
+	down    context.Context
+	setDown context.CancelCauseFunc
+
+	in     *bufio.Reader
+	head   []byte // the current packet's header, or the whole of a stand-in
+	unsent []byte // the part of head that paho has yet to read
+	body   int    // bytes of the current packet still to pass through
+
+	writeMu  sync.Mutex
+	out      []byte
+	awaiting int // acknowledgements to collect before out is sent
+}
+
+func newLink(conn net.Conn, maxPayload int, keepAlive time.Duration) *link {
+	l := &link{Conn: conn, window: newWindow(), maxPayload: maxPayload, patience: keepAlive * 3 / 2}
+	l.down, l.setDown = context.WithCancelCause(context.Background())
+	l.in = bufio.NewReaderSize(patientReader{conn, l.patience}, readBufferSize)
+	return l
+}
+
+// patientReader counts silence only while it is listening.
+type patientReader struct {
+	conn     net.Conn
+	patience time.Duration
+}
+
+func (r patientReader) Read(p []byte) (int, error) {
+	if err := r.conn.SetReadDeadline(time.Now().Add(r.patience)); err != nil {
+		return 0, err
+	}
+	return r.conn.Read(p)
+}
+
+// fail ends the link. The first cause is the one that is kept.
+func (l *link) fail(cause error) error {
+	switch {
+	case errors.Is(cause, io.EOF), errors.Is(cause, io.ErrUnexpectedEOF):
+		cause = errClosedByBroker
+	case errors.Is(cause, os.ErrDeadlineExceeded), errors.Is(cause, context.DeadlineExceeded):
+		cause = errSilent
+	}
+	l.setDown(cause)
+	l.window.close()
+	_ = l.Conn.Close()
+	return errLinkDown
+}
+
+func (l *link) Close() error {
+	_ = l.fail(errLinkDown)
+	return nil
+}
+
+func (l *link) Read(p []byte) (n int, err error) {
+	for len(l.unsent) == 0 && l.body == 0 {
+		if err := l.nextPacket(); err != nil {
+			return 0, l.fail(err)
+		}
+	}
+	if len(l.unsent) > 0 {
+		n = copy(p, l.unsent)
+		l.unsent = l.unsent[n:]
+		return n, nil
+	}
+	n, err = l.in.Read(p[:min(len(p), l.body)])
+	if l.body -= n; err != nil {
+		return n, l.fail(err)
+	}
+	return n, nil
+}
+
+func (l *link) nextPacket() error {
+	first, err := l.in.ReadByte()
+	if err != nil {
+		return err
+	}
+	length, err := l.readLength()
+	if err != nil {
+		return err
+	}
+	if first>>4 == packets.Publish {
+		return l.nextPublish(first, length)
+	}
+	if length > maxControlPacket {
+		return fmt.Errorf("%w: a control packet of %d bytes", errNotMQTT, length)
+	}
+	l.pass(first, nil, length)
+	return nil
+}
+
+func (l *link) readLength() (length int, err error) {
+	for shift := 0; shift < 28; shift += 7 {
+		c, err := l.in.ReadByte()
+		if length |= int(c&0x7f) << shift; err != nil || c < 0x80 {
+			return length, err
+		}
+	}
+	return 0, errNotMQTT
+}
+
+// pass gives paho a packet made of start and the next body bytes of the stream.
+func (l *link) pass(first byte, start []byte, body int) {
+	l.head = append(binary.AppendUvarint(append(l.head[:0], first), uint64(len(start)+body)), start...)
+	l.unsent, l.body = l.head, body
+}
+
+// nextPublish passes a message on, an oversized one without its payload. Once the
+// window has closed it drops them unacknowledged, for the broker to send again.
+func (l *link) nextPublish(first byte, length int) error {
+	prefix, err := l.in.Peek(2)
+	if err != nil {
+		return err
+	}
+	header := 2 + int(binary.BigEndian.Uint16(prefix))
+	if qos := first >> 1 & 3; qos > 0 {
+		header += 2
+	}
+	if header > length {
+		return fmt.Errorf("%w: a topic longer than its packet", errNotMQTT)
+	}
+	if length-header > l.maxPayload {
+		return l.skipPayload(first, header, length-header)
+	}
+	if l.window.admit(length, 0) {
+		l.pass(first, nil, length)
+		return nil
+	}
+	_, err = l.in.Discard(length)
+	return err
+}
+
+func (l *link) skipPayload(first byte, headerSize, payloadSize int) error {
+	header := make([]byte, headerSize)
+	if _, err := io.ReadFull(l.in, header); err != nil {
+		return err
+	}
+	if _, err := l.in.Discard(payloadSize); err != nil {
+		return err
+	}
+	if l.window.admit(headerSize, payloadSize) {
+		l.pass(first, header, 0)
+	}
+	return nil
+}
+
+// collect holds back what is written until n more acknowledgements have come.
+func (l *link) collect(n int) {
+	l.writeMu.Lock()
+	defer l.writeMu.Unlock()
+	l.awaiting += n
+}
+
+// Write takes one whole packet, which is how paho writes.
+func (l *link) Write(packet []byte) (int, error) {
+	kind := packet[0] >> 4
+	if err := l.send(packet, kind == packets.Puback || kind == packets.Pubrec); err != nil {
+		return 0, l.fail(err)
+	}
+	if kind == packets.Disconnect {
+		// Closing with input unread resets the connection, which can cost the last acknowledgements.
+		sleep(l.down, goodbyeWait)
+	}
+	return len(packet), nil
+}
+
+func (l *link) send(packet []byte, isAck bool) error {
+	l.writeMu.Lock()
+	defer l.writeMu.Unlock()
+	l.out = append(l.out, packet...)
+	if isAck {
+		if l.awaiting--; l.awaiting > 0 && len(l.out) < readBufferSize {
+			return nil
+		}
+	}
+	out := l.out
+	l.out = l.out[:0]
+	if err := l.SetWriteDeadline(time.Now().Add(l.patience)); err != nil {
+		return err
+	}
+	_, err := l.Conn.Write(out)
+	return err
+}
+
+// ping goes on until the link is down. paho's own pings stop at the first one
+// whose answer is stuck behind messages that there is no room for.
+func (l *link) ping(interval time.Duration) {
+	for sleep(l.down, interval) {
+		_, _ = l.Write(pingRequest) // an error takes the link down
+	}
+}

@@ -1,0 +1,179 @@
+package source
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	paho "github.com/eclipse/paho.mqtt.golang"
+
+	"ferry/bridge/route"
+	"ferry/broker"
+	"ferry/storage/state"
+)
+
+const (
+	// An append takes at most a quarter of the window, or one message, so that
+	// reading goes on meanwhile.
+	groupCost = windowBytes / 4
+	// gatherWait bounds the wait for a message that has begun to arrive.
+	gatherWait = 2 * time.Millisecond
+	retryPause = 100 * time.Millisecond
+)
+
+// group is the messages that go into one append.
+type group struct {
+	batch   *route.Batch
+	ops     []state.Op
+	topics  []byte
+	receipt receipt
+	cost    int // of all the messages; the receipt has that of those to acknowledge
+}
+
+// store appends messages as they come, until the session has ended and none is left.
+func (c *session) store(ctx context.Context) error {
+	g := &group{batch: c.router.NewBatch()}
+	defer g.batch.Release()
+	gather := time.NewTimer(gatherWait)
+	defer gather.Stop()
+	for m := c.nextMessage(); m != nil; m = c.nextMessage() {
+		for ; m != nil; m = c.nextInGroup(g, gather) {
+			if err := c.add(ctx, g, m, <-c.link.window.admitted); err != nil {
+				return err
+			}
+		}
+		if err := c.flush(ctx, g); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *session) nextMessage() paho.Message {
+	select {
+	case m := <-c.inbox:
+		return m
+	case <-c.ended:
+		if len(c.inbox) > 0 {
+			return <-c.inbox
+		}
+		return nil
+	}
+}
+
+// nextInGroup waits for messages that are still inside paho, which hands them
+// over one by one, so that a burst shares its append and its sync.
+func (c *session) nextInGroup(g *group, gather *time.Timer) paho.Message {
+	switch {
+	case g.cost >= groupCost || len(c.link.window.admitted) == 0:
+		return nil
+	case len(c.inbox) > 0:
+		return <-c.inbox
+	}
+	gather.Reset(gatherWait)
+	select {
+	case m := <-c.inbox:
+		return m
+	case <-gather.C:
+		return nil
+	}
+}
+
+func (c *session) add(ctx context.Context, g *group, m paho.Message, admitted admission) error {
+	if admitted.cost >= groupCost && g.cost > 0 {
+		if err := c.flush(ctx, g); err != nil {
+			return err
+		}
+	}
+	c.health.received.Add(1)
+	g.cost += admitted.cost
+	if m.Qos() > 0 {
+		g.receipt.messages = append(g.receipt.messages, m)
+		g.receipt.cost += admitted.cost
+	}
+	if admitted.skipped > 0 {
+		c.skip(m, fmt.Errorf("its payload of %d bytes exceeds max_message_bytes (%d)", admitted.skipped, c.link.maxPayload))
+		return nil
+	}
+	seen := sightingOf(m)
+	if c.retained.isRepeat(seen, c.resumed) {
+		c.health.retainedRepeats.Add(1)
+		g.ops = c.retained.noteRepeat(g.ops, seen)
+		return nil
+	}
+	start := len(g.topics)
+	g.topics = append(g.topics, m.Topic()...)
+	message := route.Message{Topic: g.topics[start:], Payload: m.Payload(), ClientID: c.config.Name, Retained: m.Retained()}
+	var stored bool
+	err := c.persist(ctx, func() (err error) {
+		stored, err = g.batch.Add(ctx, &message)
+		return err
+	})
+	if isFinal(err) {
+		c.skip(m, err)
+		return nil
+	}
+	if stored {
+		g.ops = c.retained.note(g.ops, seen, c.now())
+	}
+	return err
+}
+
+func (c *session) skip(m paho.Message, reason error) {
+	topic := fmt.Sprintf("%.200s", m.Topic())
+	total := c.health.skip(topic)
+	c.warn(&c.warnings.skipped, "skipped a message that can never be stored", "mqtt_topic", topic, "reason", reason, "total", total)
+}
+
+func (c *session) flush(ctx context.Context, g *group) error {
+	records := g.batch.Len()
+	err := c.persist(ctx, func() (err error) {
+		g.receipt.commit, err = g.batch.Append(ctx, g.ops...)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	c.health.stored.Add(int64(records))
+	c.link.window.release(g.cost - g.receipt.cost)
+	if n := len(g.receipt.messages); n > 0 {
+		if g.receipt.commit == nil {
+			g.receipt.commit = c.lastCommit // a repeat waits for its original
+		} else {
+			c.pacer.Sent(g.receipt.commit, n)
+		}
+		c.health.unacknowledged.Add(int64(n))
+		c.receipts <- g.receipt
+	}
+	if g.receipt.commit != nil {
+		c.lastCommit = g.receipt.commit
+	}
+	*g = group{batch: g.batch, topics: g.topics[:0]}
+	return nil
+}
+
+// isFinal recognises what no retry can cure.
+func isFinal(err error) bool {
+	return errors.Is(err, broker.ErrTooLarge) || errors.Is(err, broker.ErrInvalidRecord)
+}
+
+// persist repeats a step for as long as the broker has no room for it.
+func (c *session) persist(ctx context.Context, step func() error) error {
+	err := step()
+	if err == nil {
+		return nil
+	}
+	defer c.health.hold(nil)
+	for ; err != nil && !isFinal(err) && !errors.Is(err, broker.ErrClosed); err = step() {
+		if !sleep(ctx, retryPause) {
+			return ctx.Err()
+		}
+		c.health.hold(err)
+		c.warn(&c.warnings.held, "cannot store, so messages wait unacknowledged on the source", "error", err)
+		if err := c.broker.WaitWritable(ctx); err != nil {
+			return err
+		}
+	}
+	return err
+}
