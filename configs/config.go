@@ -21,11 +21,9 @@ import (
 const (
 	minMemoryLimit  = 32 * MiB
 	minMessageBytes = 1 * KiB
-	maxMessageBytes = 256 * MiB
-	// A message is held several times over (received, journalled, read back), so it gets only a share of memory.
-	messagesInMemory = 16
-	maxNameLength    = 64
-	maxNodeName      = 253
+	maxMessageBytes = 15 * MiB
+	maxNameLength   = 64
+	maxNodeName     = 253
 )
 
 // Config is the whole configuration.
@@ -111,7 +109,7 @@ func (c *Config) validate(r report) {
 	c.HTTP.validate(r.in("http"))
 	c.validateListeners(r)
 	c.Storage.validate(r.in("storage"))
-	c.Dedup.validate(r.in("dedup"), c.MemoryLimit)
+	c.Dedup.validate(r.in("dedup"))
 	c.TopicDefaults.validate(r.in("topic_defaults"))
 	validateTopics(r.in("topics"), c.Topics)
 	validateRoutes(r.in("routes"), c.Routes, c.Topics)
@@ -127,16 +125,12 @@ func (n *Node) validate(r report) {
 	}
 }
 
+// validateMemory leaves it to the broker to say how large a message its budget can hold.
 func (c *Config) validateMemory(r report) {
 	if c.MemoryLimit < minMemoryLimit {
 		r.add("memory_limit", c.MemoryLimit, "is too small to run in; use at least %v", minMemoryLimit)
-		return
 	}
-	switch size := c.MaxMessageBytes; {
-	case size < minMessageBytes || size > maxMessageBytes:
+	if size := c.MaxMessageBytes; size < minMessageBytes || size > maxMessageBytes {
 		r.add("max_message_bytes", size, "is out of range; use %v to %v", minMessageBytes, maxMessageBytes)
-	case size > c.MemoryLimit/messagesInMemory:
-		r.add("max_message_bytes", size, "does not fit memory_limit (%v); lower it to %v or raise memory_limit to %v",
-			c.MemoryLimit, c.MemoryLimit/messagesInMemory, size*messagesInMemory)
 	}
 }

@@ -27,6 +27,8 @@ func Load(flags *pflag.FlagSet) (*Config, error) {
 	config := Default()
 	for _, k := range l.keys {
 		if n := l.value(k); n != nil {
+			section, _, _ := strings.Cut(k.name, ".")
+			l.origins[section] = n.origin
 			l.decode(k.name, n, reflect.ValueOf(config).Elem().FieldByIndex(k.index), k.tag)
 		}
 	}
@@ -119,7 +121,7 @@ func (l *loader) value(k key) *node {
 	if flag := flagOf[k.name]; l.flags.Changed(flag) {
 		origin = "--" + flag
 	}
-	text := ""
+	var text string
 	switch v := l.layers.Get(k.name).(type) {
 	case nil:
 		return nil

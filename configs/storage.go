@@ -6,8 +6,6 @@ const (
 	minStorageBytes   = 32 * MiB
 	maxCommitInterval = 10 * time.Second
 	maxSyncInterval   = time.Hour
-	// memoryPerGUID is how much of memory_limit each entry of the dedup window calls for.
-	memoryPerGUID = 128
 )
 
 // Storage bounds the data folder and says when it is synced.
@@ -44,12 +42,8 @@ func (s *Storage) validate(r report) {
 	}
 }
 
-func (d *Dedup) validate(r report, memoryLimit Size) {
-	most := max(memoryLimit, minMemoryLimit) / memoryPerGUID
-	switch {
-	case d.Window < 0:
+func (d *Dedup) validate(r report) {
+	if d.Window < 0 {
 		r.add("window", d.Window, "is negative; use 0 to turn deduplication off")
-	case Size(d.Window) > most:
-		r.add("window", d.Window, "does not fit memory_limit (%v); lower it to %d or raise memory_limit", memoryLimit, most)
 	}
 }

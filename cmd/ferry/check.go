@@ -3,6 +3,9 @@ package main
 import (
 	"errors"
 	"fmt"
+	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -46,10 +49,33 @@ func loadConfig(cmd *cobra.Command) (*configs.Config, error) {
 		return nil, err
 	}
 	problems, _ := errors.AsType[configs.Problems](err)
-	if len(problems) > 0 {
+	if problems = append(problems, brokerProblems(config, problems)...); len(problems) > 0 {
 		return nil, problems
 	}
 	return config, nil
+}
+
+// brokerProblems lists what the broker would refuse, less what follows from a problem that is already known.
+func brokerProblems(config *configs.Config, known configs.Problems) (found configs.Problems) {
+	reported := func(key string) bool {
+		return slices.ContainsFunc(known, func(p configs.Problem) bool { return strings.HasPrefix(p.Key, key) })
+	}
+	err := brokerOptions(config).Check()
+	if err == nil || reported("memory_limit") || reported("storage.max_bytes") {
+		return nil
+	}
+	for refusal := range strings.SplitSeq(err.Error(), "\n") {
+		key, advice, _ := strings.Cut(refusal, ": ")
+		for i, topic := range config.Topics {
+			if rest, named := strings.CutPrefix(advice, strconv.Quote(topic.Name)+": "); named && key == "topics" {
+				key, advice = fmt.Sprintf("topics[%d]", i), rest
+			}
+		}
+		if !reported(key) {
+			found = append(found, config.Problem(key, errors.New(advice)))
+		}
+	}
+	return found
 }
 
 // noArguments catches `ferry serve ferry.yaml`, which would otherwise run without the file.
@@ -60,7 +86,7 @@ func noArguments(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-func counted(n int, noun string) string {
+func counted[N int | int64](n N, noun string) string {
 	if n != 1 {
 		noun += "s"
 	}

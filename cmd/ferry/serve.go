@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"ferry/broker"
 	"ferry/broker/admin"
 	"ferry/configs"
 )
@@ -50,6 +51,7 @@ override the file, and flags override both.`,
 // gateway is a running broker with everything that is attached to it.
 type gateway struct {
 	config *configs.Config
+	broker *broker.Broker
 	log    *slog.Logger
 	admin  *admin.Server
 
@@ -60,6 +62,7 @@ type gateway struct {
 // start starts each part in turn. The context ends when the gateway begins to stop.
 func (g *gateway) start(ctx context.Context) error {
 	for _, start := range []func(context.Context) error{
+		g.startBroker,
 		g.startAdmin,
 	} {
 		if err := start(ctx); err != nil {
@@ -128,6 +131,9 @@ func (g *gateway) run(ctx context.Context) error {
 	g.admin.SetReady(false)
 	for _, stop := range slices.Backward(g.stops) {
 		stop()
+	}
+	if g.broker != nil {
+		err = errors.Join(err, g.broker.Close())
 	}
 	if err == nil {
 		g.log.Info("stopped")
