@@ -4,6 +4,7 @@ import (
 	"path"
 	"regexp"
 	"strings"
+	"time"
 )
 
 // Mirror carries topics to an upstream Kafka cluster.
@@ -18,6 +19,11 @@ type Mirror struct {
 	Priority    []string   `mapstructure:"priority"`                      // globs
 	TLS         *ClientTLS `mapstructure:"tls"`                           // nil: not encrypted
 	SASL        *SASL      `mapstructure:"sasl"`                          // nil: none
+
+	Linger       time.Duration `mapstructure:"linger"`        // the least time between small batches of a partition
+	MaxBackoff   time.Duration `mapstructure:"max_backoff"`   // the longest wait before a retry
+	StallTimeout time.Duration `mapstructure:"stall_timeout"` // how long a request may make no progress
+	IdleTimeout  time.Duration `mapstructure:"idle_timeout"`  // how long an unused connection stays open
 }
 
 // SASL holds a mirror's credentials.
@@ -30,7 +36,10 @@ type SASL struct {
 
 // NewMirror returns a mirror with every other key at its default.
 func NewMirror(name string, brokers ...string) Mirror {
-	return Mirror{Name: name, Brokers: brokers, Topics: []string{"*"}, Rename: "{topic}", Compression: "zstd"}
+	return Mirror{
+		Name: name, Brokers: brokers, Topics: []string{"*"}, Rename: "{topic}", Compression: "zstd",
+		Linger: 250 * time.Millisecond, MaxBackoff: 30 * time.Second, StallTimeout: 30 * time.Second, IdleTimeout: 30 * time.Second,
+	}
 }
 
 // setDefaults is called on each entry of the list before its keys are read.
@@ -64,8 +73,33 @@ func (m *Mirror) validate(r report) {
 	if !topicName.MatchString(strings.NewReplacer("{topic}", "t", "{node}", "n").Replace(m.Rename)) {
 		r.add("rename", m.Rename, "does not make a topic name; use {topic}, {node}, letters, digits, '.', '_' and '-'")
 	}
+	m.validateLink(r)
 	m.TLS.validate(r.in("tls"))
 	m.SASL.validate(r.in("sasl"))
+}
+
+// Below these a handshake alone would use up the limit.
+const (
+	minRateLimit   Size = 100
+	minDailyBudget Size = 10_000
+)
+
+func (m *Mirror) validateLink(r report) {
+	if m.RateLimit != 0 && m.RateLimit < minRateLimit {
+		r.add("rate_limit", m.RateLimit, "is too low to carry anything; use at least %v, with a unit such as 20kB", minRateLimit)
+	}
+	if m.DailyBudget != 0 && m.DailyBudget < minDailyBudget {
+		r.add("daily_budget", m.DailyBudget, "is too low to carry anything; use at least %v, with a unit such as 50MB", minDailyBudget)
+	}
+	within := func(key string, value, least time.Duration) {
+		if value < least || value > 24*time.Hour {
+			r.add(key, value, "is out of range; use %v to 24h", least)
+		}
+	}
+	within("linger", m.Linger, 0)
+	within("max_backoff", m.MaxBackoff, 10*time.Millisecond)
+	within("stall_timeout", m.StallTimeout, 100*time.Millisecond)
+	within("idle_timeout", m.IdleTimeout, 100*time.Millisecond)
 }
 
 var globCharacters = regexp.MustCompile(`^[A-Za-z0-9._*?\[\]^-]+$`)

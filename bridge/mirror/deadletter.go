@@ -1,0 +1,82 @@
+package mirror
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"slices"
+	"strconv"
+
+	"ferry/broker"
+	"ferry/storage/batch"
+)
+
+// A dead letter is the record as it was sent, with these headers added.
+const (
+	letterHeaderPrefix = "ferry-dead-"
+
+	letterMirror    = letterHeaderPrefix + "mirror"
+	letterTopic     = letterHeaderPrefix + "topic"
+	letterPartition = letterHeaderPrefix + "partition"
+	letterOffset    = letterHeaderPrefix + "offset"
+	letterReason    = letterHeaderPrefix + "reason"
+
+	gapPoison = "poison"
+)
+
+// setAside moves the one record of a load to the dead letters, reports the gap, and passes it.
+func (s *step) setAside(ctx context.Context, l *load) error {
+	p := l.part
+	if s.feed.letters {
+		s.rejection = p.poison
+		s.pass(p, l.after)
+		return nil
+	}
+	gap := broker.Gap{
+		Topic: s.feed.topic.Name(), Partition: s.spans[l.after.span].partition, From: l.after.offset - 1, To: l.after.offset,
+		Records: 1, Reason: gapPoison, Detail: fmt.Sprintf("mirror %s: %v", s.m.config.Name, p.poison),
+	}
+	ctx, stop := untilFault(ctx, s.m.broker)
+	defer stop()
+	// Commits finish in order, so the position cannot pass the record before these two are durable.
+	if !p.kept {
+		err := l.payload.Each(math.MaxInt32, func(r *batch.Record) error {
+			_, err := s.m.broker.AppendReserved(ctx, broker.TopicDeadLetters, s.letter(r, gap, p.poison))
+			return err
+		})
+		if isAny(err, broker.ErrFull, broker.ErrTooLarge) { // waiting would stop the drain that makes room
+			gap.Detail += "; not kept as a dead letter: " + err.Error()
+		} else if err != nil {
+			return fmt.Errorf("a record that upstream rejects cannot be set aside: %w", err)
+		}
+		p.kept = true
+	}
+	if gap.Topic != broker.TopicGaps { // a report of a rejected report would be rejected too
+		if _, err := s.m.broker.ReportGap(ctx, gap); err != nil && !errors.Is(err, broker.ErrFull) {
+			return fmt.Errorf("a record that upstream rejects cannot be reported: %w", err)
+		}
+	}
+	s.m.counters.deadLetters.Add(1)
+	s.m.notices.warn("upstream will never take a record, so it is set aside in "+broker.TopicDeadLetters, errors.Unwrap(p.poison),
+		"topic", gap.Topic, "partition", gap.Partition, "offset", gap.From, "detail", gap.Detail)
+	s.pass(p, l.after)
+	s.stage()
+	_, _ = s.m.ledger.write(ctx) // usually joins the same commit; otherwise it stays staged
+	return nil
+}
+
+func (s *step) letter(r *batch.Record, gap broker.Gap, why error) batch.Record {
+	letter := *r
+	letter.Headers = slices.Clone(r.Headers)
+	for _, h := range [][2]string{
+		{letterMirror, s.m.config.Name},
+		{letterTopic, gap.Topic},
+		{letterPartition, strconv.Itoa(int(gap.Partition))},
+		{letterOffset, strconv.FormatInt(gap.From, 10)},
+		{letterReason, why.Error()},
+	} {
+		letter.Headers = append(letter.Headers, batch.Header{Key: []byte(h[0]), Value: []byte(h[1])})
+	}
+	return letter
+}

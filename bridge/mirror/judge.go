@@ -1,0 +1,190 @@
+package mirror
+
+import (
+	"errors"
+	"fmt"
+	"math/bits"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/storage/batch"
+)
+
+const (
+	lossesBeforeShrinking  = 2
+	lossesBeforeAbandoning = 12
+	// After so many errors from upstream a single record is sent to find out when they end.
+	errorsBeforeProbing = 3
+	// CORRUPT_MESSAGE may be the link's doing, or an old broker's word for an invalid record.
+	corruptionsBeforePoison = 3
+)
+
+// doubt is what this run knows of an attempt's fate. None of it is stored.
+type doubt struct {
+	unsure  bool  // upstream may have a copy
+	checked bool  // read-back has done what it can since the last send
+	absent  bool  // and it saw the whole range without meeting the batch
+	found   int32 // how many of the records read-back saw upstream
+	scanned int64 // bytes that read-back has looked through
+	endSeen int64 // upstream's log end at the last read-back; 0: unknown
+
+	sent    time.Time // zero if an earlier run sent it
+	newest  int64     // the timestamp by which upstream expires the producer
+	growing bool      // upstream has another size of it, so larger ones are being tried
+
+	losses, refusals, failedScans int
+}
+
+func (a *attempt) noteSend(newest int64) {
+	if !a.unsure {
+		a.sent = time.Now()
+	}
+	a.newest, a.checked = newest, false
+}
+
+func (a *attempt) halve(times int) {
+	a.halvings = uint8(min(int(a.halvings)+times, bits.Len32(uint32(a.count))-1))
+}
+
+// refusal is an error that holds a whole topic until an operator cures it.
+type refusal struct{ error }
+
+func (r refusal) Unwrap() error { return r.error }
+
+// upstreamError is an error code with what upstream said about it.
+func upstreamError(code int16, message *string) error {
+	known := kerr.TypedErrorForCode(code)
+	if message != nil && *message != "" {
+		return &codeError{known, fmt.Sprintf("%s: %.300s", known.Message, *message)}
+	}
+	return &codeError{known, known.Message}
+}
+
+type codeError struct {
+	code *kerr.Error
+	text string
+}
+
+func (e *codeError) Error() string { return e.text }
+
+func (e *codeError) Unwrap() error { return e.code }
+
+func isAny(err error, targets ...error) bool {
+	for _, target := range targets {
+		if errors.Is(err, target) {
+			return true
+		}
+	}
+	return false
+}
+
+// judge acts on the outcome of one batch. It returns an error if the flight should back off.
+func (s *step) judge(l *load, response kmsg.Response, err error) error {
+	a := l.part.attempt
+	if err != nil {
+		a.unsure, a.absent, s.lost = true, false, true
+		a.losses++
+		return err
+	}
+	topics := response.(*kmsg.ProduceResponse).Topics
+	if len(topics) != 1 || len(topics[0].Partitions) != 1 || topics[0].Partitions[0].Partition != l.part.partition {
+		a.unsure, a.absent = true, false
+		return errors.New("upstream's reply is not about the batch that was sent")
+	}
+	reply := topics[0].Partitions[0]
+	if reply.ErrorCode != 0 {
+		return s.judgeError(l, upstreamError(reply.ErrorCode, reply.ErrorMessage))
+	}
+	if why := a.mayBeRepeated(reply.BaseOffset, s.stamp.now); why != "" {
+		s.m.notePossibleDuplicates(s.target.name, l.taken, why)
+	}
+	s.m.counters.batches.Add(1)
+	s.accept(l, reply.BaseOffset)
+	return nil
+}
+
+func (s *step) judgeError(l *load, err error) error {
+	p, a := l.part, l.part.attempt
+	switch {
+	case isAny(err, kerr.OutOfOrderSequenceNumber, kerr.DuplicateSequenceNumber) && a.halvings > 0 && a.unsure:
+		a.halvings--
+		a.growing, a.absent = true, false
+		return nil
+	case isAny(err, kerr.OutOfOrderSequenceNumber, kerr.DuplicateSequenceNumber, kerr.InvalidProducerEpoch,
+		kerr.ProducerFenced, kerr.UnknownProducerID, kerr.InvalidProducerIDMapping):
+		s.target.retire(a.producer)
+		s.abandon(p, "upstream no longer takes the producer of a batch in doubt")
+		return err
+	case isAny(err, kerr.MessageTooLarge, kerr.RecordListTooLarge):
+		if l.taken > 1 {
+			s.target.learn(func(k *lessons) { k.maxBatch = min(k.maxBatch, l.wire/2) })
+		}
+		s.isolate(l, err)
+		return nil
+	case errors.Is(err, kerr.InvalidTimestamp) && a.stamp.level < stampNone:
+		a.stamp = stamp{now: s.stamp.now, level: a.stamp.level + 1}
+		s.target.learn(func(k *lessons) { k.stampLevel = max(k.stampLevel, a.stamp.level) })
+		s.m.notices.warn("upstream refuses the records' timestamps, so they are being replaced; check this gateway's clock",
+			err, "topic", s.target.name)
+		return nil
+	case errors.Is(err, kerr.CorruptMessage) && l.taken == 1 && a.refusals < corruptionsBeforePoison:
+		a.refusals++
+		return err
+	case isAny(err, kerr.InvalidRecord, kerr.InvalidTimestamp, kerr.CorruptMessage):
+		s.isolate(l, err)
+		return nil
+	case isAny(err, kerr.UnsupportedCompressionType, kerr.UnsupportedForMessageFormat) && s.codec != batch.None:
+		s.target.learn(func(k *lessons) { k.codec = plainerCodec(s.codec) })
+		s.m.notices.warn("upstream refuses the compression, so a plainer one is used", err, "compression", s.codec.String())
+		return nil
+	case isAny(err, kerr.ClusterAuthorizationFailed, kerr.UnsupportedForMessageFormat) && a.producer != noProducer:
+		s.target.learn(func(k *lessons) { k.noIdempotence = err })
+		s.target.retire(a.producer)
+		s.abandon(p, "upstream refuses idempotent writes")
+		return nil
+	case isAny(err, kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.InvalidTopicException):
+		s.probe(p)
+		return refusal{fmt.Errorf("upstream refuses writes to the topic (%w); grant this gateway Write on it", err)}
+	}
+	// Such as a change of leader or a timeout, after which the batch may be stored all the same.
+	a.unsure, a.absent = true, false
+	if a.refusals++; a.refusals >= errorsBeforeProbing {
+		s.probe(p)
+	}
+	return err
+}
+
+// probe makes the retries of a part cheap.
+func (s *step) probe(p *part) {
+	switch a := p.attempt; {
+	case a.producer == noProducer && !a.unsure:
+		p.attempt, p.limit = nil, 1 // a cure may bring idempotence too
+	case !a.growing:
+		a.halve(31)
+	}
+}
+
+// isolate halves a rejected batch until the record at fault stands alone.
+func (s *step) isolate(l *load, why error) {
+	p, a := l.part, l.part.attempt
+	if l.taken == 1 {
+		p.attempt, p.poison, p.limit = nil, why, 1
+		return
+	}
+	if a.growing { // the size that upstream stored is one that it now rejects
+		s.abandon(p, "upstream rejects a batch in doubt")
+		p.limit = l.taken / 2
+		return
+	}
+	a.halve(1)
+	p.limit = max(1, a.piece()/2)
+}
+
+func plainerCodec(c batch.Codec) batch.Codec {
+	if c == batch.Gzip {
+		return batch.None
+	}
+	return batch.Gzip
+}

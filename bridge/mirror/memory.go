@@ -1,0 +1,82 @@
+package mirror
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"ferry/broker"
+)
+
+const (
+	// The shares of the broker's budget: the uncompressed records of the one flight that is being
+	// assembled, and the compressed batches of all mirrors that are on their way.
+	assemblyShare = 8
+	windowShare   = 8
+
+	maxAssembly = 4 << 20
+	minRead     = 64 << 10
+
+	// budgetPatience bounds the wait for memory. Those who hold it may be waiting for disk space
+	// that only a mirror can free, so after this a flight goes ahead within the shares above.
+	budgetPatience = 2 * time.Second
+)
+
+// workshop lets all mirrors assemble one flight at a time.
+type workshop struct {
+	budget  *broker.Budget
+	turn    chan struct{}
+	buffers sync.Pool // of *scratch; the collector takes them when the mirrors are idle
+}
+
+type scratch struct{ read, records []byte }
+
+func newWorkshop(budget *broker.Budget) *workshop {
+	return &workshop{budget: budget, turn: make(chan struct{}, 1)}
+}
+
+func (w *workshop) maxRecords() int { return min(w.budget.Size()/assemblyShare, maxAssembly) }
+
+// room is the memory that an assembly needs: for one read of the log, and for its records.
+type room struct{ read, records int }
+
+// use runs assemble with buffers of the given sizes. assemble returns how many bytes it goes on
+// holding, which stay reserved until release is called.
+func (w *workshop) use(ctx context.Context, size room, assemble func(read, records []byte) int) (release func(), err error) {
+	select {
+	case w.turn <- struct{}{}:
+		defer func() { <-w.turn }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	reserved := w.reserve(ctx, size.read+2*size.records) // the records, and their compressed copy
+	s, _ := w.buffers.Get().(*scratch)
+	if s == nil {
+		s = new(scratch)
+	}
+	s.read, s.records = resize(s.read, size.read), resize(s.records, size.records)
+	kept := min(assemble(s.read, s.records), reserved)
+	w.buffers.Put(s)
+	w.budget.Release(reserved - kept)
+	return sync.OnceFunc(func() { w.budget.Release(kept) }), nil
+}
+
+func (w *workshop) reserve(ctx context.Context, n int) int {
+	n = min(n, w.budget.Size()/2)
+	if w.budget.TryReserve(n) {
+		return n
+	}
+	ctx, cancel := context.WithTimeout(ctx, budgetPatience)
+	defer cancel()
+	if w.budget.Reserve(ctx, n) != nil {
+		return 0
+	}
+	return n
+}
+
+func resize(buf []byte, n int) []byte {
+	if cap(buf) < n {
+		return make([]byte, n)
+	}
+	return buf[:n]
+}

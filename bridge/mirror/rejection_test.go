@@ -1,0 +1,227 @@
+package mirror
+
+import (
+	"encoding/json"
+	"math"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"ferry/broker"
+	"ferry/configs"
+	"ferry/storage/batch"
+)
+
+func sizeLimit(limit int) func(string, batch.Batch) fate {
+	return func(_ string, b batch.Batch) (f fate) {
+		if len(b) > limit {
+			f.reject = kerr.MessageTooLarge
+		}
+		return f
+	}
+}
+
+// rejectRecords rejects each batch that has a record of some kind.
+func rejectRecords(code *kerr.Error, bad func(*batch.Record) bool) func(string, batch.Batch) fate {
+	return func(topic string, b batch.Batch) (f fate) {
+		_ = b.Each(math.MaxInt32, func(r *batch.Record) error {
+			if topic != broker.TopicGaps && bad(r) {
+				f.reject = code
+			}
+			return nil
+		})
+		return f
+	}
+}
+
+func (g *gateway) post(path string) (int, string) {
+	recorder := httptest.NewRecorder()
+	g.set.Handler().ServeHTTP(recorder, httptest.NewRequest(http.MethodPost, "/api/mirrors/"+path, nil))
+	return recorder.Code, strings.TrimSpace(recorder.Body.String())
+}
+
+func (g *gateway) expectPost(path string, code int, text string) {
+	g.t.Helper()
+	if got, body := g.post(path); got != code || !strings.Contains(body, text) {
+		g.t.Fatalf("%s: got %d %s, want %d with %s", path, got, body, code, text)
+	}
+}
+
+func TestATooLargeRecordIsSetAsideAndCanBeResent(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() { u.grow("t", 3); u.script = sizeLimit(64 << 10) })
+	g := newGateway(t, u)
+	g.topic("t", 1)
+	g.publish("t", 9, 700)
+	big := batch.Record{Timestamp: g.broker.Clock.Now().UnixMilli(), Key: []byte("camera"), Value: g.noise(200 << 10)}
+	g.write("t", 0, big)
+	g.publish("t", 9, 700)
+	g.start()
+	g.await("the gap report", func() bool { return len(u.records(broker.TopicGaps)) > 0 })
+	g.drain()
+	g.expectOnce("t", u.records("t"))
+
+	letters, guid := g.local(broker.TopicDeadLetters), g.local("t")[700].headers["ferry-guid"]
+	if len(letters) != 1 || letters[0].value != string(big.Value) || letters[0].headers["ferry-dead-offset"] != "700" ||
+		letters[0].headers["ferry-dead-reason"] != "MESSAGE_TOO_LARGE" || g.status().DeadLetters != 1 {
+		t.Fatalf("got %d letters, and %+v", len(letters), g.status())
+	}
+	var gap broker.Gap
+	gaps := u.records(broker.TopicGaps)
+	must(t, json.Unmarshal([]byte(gaps[0].value), &gap))
+	if len(gaps) != 1 || gap.Topic != "t" || gap.From != 700 || gap.To != 701 || gap.Reason != "poison" {
+		t.Fatalf("got %+v", gaps)
+	}
+
+	g.expectPost("central/resend", http.StatusOK, `{"delivered":0,"rejected":1,"reason":"MESSAGE_TOO_LARGE"}`)
+	u.set(func() {
+		u.script = func(string, batch.Batch) fate { u.script = nil; return fate{loseReply: true} }
+	})
+	g.expectPost("central/resend", http.StatusOK, `{"delivered":1,"rejected":0}`)
+	g.powerCut(1)
+	g.start()
+	g.expectPost("central/resend", http.StatusOK, `{"delivered":0,"rejected":0}`)
+
+	resent := slices.DeleteFunc(u.records("t"), func(r record) bool { return r.key != "camera" })
+	if len(resent) != 1 || resent[0].headers["ferry-guid"] != guid || len(resent[0].headers) != 3 ||
+		resent[0].partition != broker.PartitionFor(big.Key, 3) {
+		t.Fatalf("got %d records; the first has %v", len(resent), resent[0].headers)
+	}
+}
+
+func TestInvalidRecordsAreFoundAmongGoodOnes(t *testing.T) {
+	for _, code := range []*kerr.Error{kerr.InvalidRecord, kerr.CorruptMessage} {
+		t.Run(code.Message, func(t *testing.T) {
+			t.Parallel()
+			u := newUpstream(t)
+			u.set(func() { u.script = rejectRecords(code, func(r *batch.Record) bool { return r.Key == nil }) })
+			g := newGateway(t, u)
+			g.topic("t", 1)
+			for _, good := range []int{1, 200, 1, 37} {
+				g.write("t", 0, batch.Record{Value: []byte("keyless")})
+				g.publish("t", 3, good)
+			}
+			g.write("t", 0, batch.Record{Value: []byte("keyless")}, batch.Record{Value: []byte("keyless")})
+			g.start()
+			g.await("the gap reports", func() bool { return len(u.records(broker.TopicGaps)) == 6 })
+			g.drain()
+			g.expectOnce("t", u.records("t"))
+			if letters := g.local(broker.TopicDeadLetters); len(letters) != 6 || g.logs.count("set aside") != 1 {
+				t.Fatalf("got %d letters", len(letters))
+			}
+		})
+	}
+}
+
+func TestADeniedTopicWaitsCheaplyAndTheOtherFlows(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() { u.denied = "secret" })
+	g := newGateway(t, u)
+	g.topic("secret", 1)
+	g.publish("secret", 4, 200)
+	g.start()
+	g.await("some retries", func() bool { return len(u.batchesReceived()) >= 8 })
+	for _, b := range u.batchesReceived()[1:] {
+		if b.Count() != 1 {
+			t.Fatalf("a retry carried %d records", b.Count())
+		}
+	}
+	g.publish("open", 4, 200)
+	g.await("the other topic", func() bool { return g.topicStatus("open").Backlog == 0 })
+	g.expectOnce("open", u.records("open"))
+	if s := g.topicStatus("secret"); !s.Held || s.Backlog != 200 || !strings.Contains(s.Problem, "grant this gateway Write") ||
+		g.logs.count("TOPIC_AUTHORIZATION_FAILED") != 1 {
+		t.Fatalf("got %+v", s)
+	}
+
+	u.set(func() { u.denied = "" })
+	g.drain()
+	g.expectOnce("secret", u.records("secret"))
+}
+
+func TestARefusedCodecGivesWayToAPlainerOne(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() {
+		u.script = func(_ string, b batch.Batch) (f fate) {
+			if b.Codec() == batch.Zstd {
+				f.reject = kerr.UnsupportedCompressionType
+			}
+			return f
+		}
+	})
+	g := newGateway(t, u)
+	g.publish("t", 1, 50)
+	g.start()
+	g.drain()
+	g.expectOnce("t", u.records("t"))
+	if got := u.batchesReceived()[1].Codec(); got != batch.Gzip {
+		t.Fatalf("got %v", got)
+	}
+}
+
+func TestImplausibleTimestampsAreCorrected(t *testing.T) {
+	today := time.Date(2027, 3, 1, 12, 0, 0, 0, time.UTC)
+	boot, tomorrow, lastWeek, none := time.UnixMilli(5000), today.Add(24*time.Hour), today.Add(-7*24*time.Hour), time.UnixMilli(-1)
+	for name, c := range map[string]struct{ clock, record, want time.Time }{
+		"1970":                  {today, boot, today},
+		"tomorrow":              {today, tomorrow, today},
+		"a true old time stays": {today, lastWeek, lastWeek},
+		"the clock is unset":    {boot, boot, none},
+		"unset, a true time":    {boot, lastWeek, lastWeek},
+		"unset, tomorrow":       {boot, tomorrow, none},
+		"the clock is fast":     {tomorrow, tomorrow, none},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			u := newUpstream(t)
+			u.set(func() {
+				u.script = rejectRecords(kerr.InvalidTimestamp, func(r *batch.Record) bool { return r.Timestamp > today.Add(time.Hour).UnixMilli() })
+			})
+			g := newGateway(t, u)
+			g.broker.Clock.Step(c.clock.Sub(g.broker.Clock.Now()))
+			g.write("t", 0, batch.Record{Timestamp: c.record.UnixMilli()})
+			g.start()
+			g.drain()
+			original := ""
+			if !c.want.Equal(c.record) {
+				original = strconv.FormatInt(c.record.UnixMilli(), 10)
+			}
+			if r := u.records("t")[0]; !r.time.Equal(c.want) || r.headers["ferry-time"] != original {
+				t.Fatalf("got %+v, want %v with the original %q", r, c.want, original)
+			}
+		})
+	}
+}
+
+func TestOnlyAnOrphanCanBeForgotten(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	g := interrupted(t, u, fate{loseBatch: true})
+	g.expectPost("central/forget", http.StatusConflict, "still in the configuration")
+	g.expectPost("other/forget", http.StatusNotFound, "no such mirror")
+	g.expectPost("other/resend", http.StatusNotFound, "no such mirror")
+	g.stop()
+
+	g = openGateway(t, []configs.Mirror{}, func(o *broker.Options) { o.FS = g.broker.FS.Kill() })
+	g.start()
+	if s := g.status(); s.Link != linkOrphaned || s.Backlog != 50 {
+		t.Fatalf("got %+v", s)
+	}
+	g.expectPost("central/forget", http.StatusOK, `{"backlog":50}`)
+	must(t, g.broker.State().Scan("mirror/", func(key string, _ []byte) error {
+		t.Errorf("%s is still stored", key)
+		return nil
+	}))
+	if left := g.set.Status(); len(left) != 0 {
+		t.Fatalf("got %+v", left)
+	}
+}
