@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"ferry/bridge/route"
 	"ferry/broker"
 	"ferry/broker/admin"
 	"ferry/configs"
@@ -55,8 +56,9 @@ type gateway struct {
 	log    *slog.Logger
 	admin  *admin.Server
 
-	bound boundAddresses
-	stops []func()
+	routes *route.Router // see router
+	bound  boundAddresses
+	stops  []func()
 }
 
 // start starts each part in turn. The context ends when the gateway begins to stop.
@@ -64,6 +66,7 @@ func (g *gateway) start(ctx context.Context) error {
 	for _, start := range []func(context.Context) error{
 		g.startBroker,
 		g.startAdmin,
+		g.startSources,
 	} {
 		if err := start(ctx); err != nil {
 			return err
