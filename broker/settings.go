@@ -132,18 +132,17 @@ func parseGUIDHeader(s *Settings, value string) error {
 
 const maxSettingBytes = 128
 
-// lookUp returns a setting's value and the index of the first layer that has
-// it, which is len(layers) for the built-in default.
-func (o Options) lookUp(s setting, layers []map[string]string) (string, int) {
-	for i, layer := range layers {
+// lookUp returns a setting's value in the first layer that has it, or else its built-in default.
+func (o Options) lookUp(s setting, layers []map[string]string) string {
+	for _, layer := range layers {
 		if value, ok := layer[s.name]; ok {
-			return value, i
+			return value
 		}
 	}
 	if s.name == settingMaxMessageBytes {
-		return strconv.Itoa(o.MaxMessageBytes), len(layers)
+		return strconv.Itoa(o.MaxMessageBytes)
 	}
-	return s.fallback, len(layers)
+	return s.fallback
 }
 
 // resolve checks layers of settings, the first of which wins.
@@ -155,7 +154,7 @@ func (o Options) resolve(layers ...map[string]string) (Settings, error) {
 		}
 	}
 	for _, entry := range settingTable {
-		value, _ := o.lookUp(entry, layers)
+		value := o.lookUp(entry, layers)
 		err := entry.parse(&s, strings.TrimSpace(value))
 		if len(value) > maxSettingBytes {
 			err = fmt.Errorf("want at most %d characters", maxSettingBytes)
@@ -178,6 +177,9 @@ func (o Options) checkSettings(layers ...map[string]string) error {
 		return fmt.Errorf("%w: %s is %d, above the node's max_message_bytes of %d",
 			ErrInvalidSetting, settingMaxMessageBytes, s.MaxMessageBytes, o.MaxMessageBytes)
 	}
+	if err == nil && s.MinInsyncReplicas > 1 {
+		return fmt.Errorf("%w: min.insync.replicas is %d, and a single node has one replica", ErrInvalidSetting, s.MinInsyncReplicas)
+	}
 	return err
 }
 
@@ -192,12 +194,20 @@ const (
 	FromBuiltIn
 )
 
+// SettingValue is what one source says of a setting.
+type SettingValue struct {
+	Value  string
+	Source SettingSource
+}
+
 // SettingInfo describes one setting as it stands.
 type SettingInfo struct {
-	Name, Value string
-	Source      SettingSource
-	Type        string // Kafka's: int, long, double, string or list
-	Doc         string
+	Name string
+	Type string // Kafka's: int, long, double, string or list
+	Doc  string
+	// SettingValue is in effect. It is the first of Layers, which has every source that gives a value.
+	SettingValue
+	Layers []SettingValue
 }
 
 // DescribeSettings lists what a topic with these overrides has, by name.
@@ -205,10 +215,27 @@ func (b *Broker) DescribeSettings(overrides map[string]string) []SettingInfo {
 	layers := b.layers(b.catalog.Load(), overrides)
 	list := make([]SettingInfo, len(settingTable))
 	for i, s := range settingTable {
-		value, layer := b.opts.lookUp(s, layers)
-		list[i] = SettingInfo{s.name, value, SettingSource(layer), s.kind, s.doc}
+		list[i] = s.describe(layers, SettingValue{b.opts.lookUp(s, nil), FromBuiltIn})
 	}
 	return list
+}
+
+// DescribeDefaults lists what AlterDefaults can change.
+func (b *Broker) DescribeDefaults() []SettingInfo {
+	partitions := setting{name: SettingPartitions, kind: "int", doc: "How many partitions a new topic gets."}
+	configured := SettingValue{strconv.Itoa(int(b.opts.DefaultPartitions)), FromFile}
+	return append(b.DescribeSettings(nil), partitions.describe(b.layers(b.catalog.Load(), nil), configured))
+}
+
+func (s setting) describe(layers []map[string]string, last SettingValue) SettingInfo {
+	var values []SettingValue
+	for source, layer := range layers {
+		if value, ok := layer[s.name]; ok {
+			values = append(values, SettingValue{strings.TrimSpace(value), SettingSource(source)})
+		}
+	}
+	values = append(values, last)
+	return SettingInfo{Name: s.name, Type: s.kind, Doc: s.doc, SettingValue: values[0], Layers: values}
 }
 
 func (b *Broker) layers(c *catalog, overrides map[string]string) []map[string]string {

@@ -1,17 +1,34 @@
 package configs
 
+import "time"
+
 const kafkaPort = "9092"
 
 // Kafka configures the Kafka listener.
 type Kafka struct {
-	Listen           []Listener `mapstructure:"listen"`
-	AutoCreateTopics bool       `mapstructure:"auto_create_topics"`
+	Listen           []Listener    `mapstructure:"listen"`
+	AutoCreateTopics bool          `mapstructure:"auto_create_topics"`
+	MaxConnections   int           `mapstructure:"max_connections"`
+	IdleTimeout      time.Duration `mapstructure:"idle_timeout"`
+	RequestTimeout   time.Duration `mapstructure:"request_timeout"`
 }
 
 func defaultKafka() Kafka {
-	return Kafka{Listen: []Listener{{URL: "tcp://127.0.0.1:" + kafkaPort}}, AutoCreateTopics: true}
+	return Kafka{
+		Listen: []Listener{{URL: "tcp://127.0.0.1:" + kafkaPort}}, AutoCreateTopics: true,
+		MaxConnections: 512, IdleTimeout: 10 * time.Minute, RequestTimeout: 30 * time.Second,
+	}
 }
 
 func (k *Kafka) validate(r report) {
 	protocol{port: kafkaPort, aliases: []string{"kafka", "plaintext"}, advertises: true}.validate(r.in("listen"), k.Listen)
+	if k.MaxConnections < 1 {
+		r.add("max_connections", k.MaxConnections, "would refuse every client; use 1 or more, or set kafka.listen to []")
+	}
+	if k.IdleTimeout < time.Second {
+		r.add("idle_timeout", k.IdleTimeout, "is too short; use 1s or more")
+	}
+	if k.RequestTimeout < time.Second {
+		r.add("request_timeout", k.RequestTimeout, "is too short; use 1s or more")
+	}
 }

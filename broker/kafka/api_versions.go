@@ -1,0 +1,40 @@
+package kafka
+
+import (
+	"maps"
+	"regexp"
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+var softwareLabel = regexp.MustCompile(`^[a-zA-Z0-9]([a-zA-Z0-9.-]*[a-zA-Z0-9])?$`)
+
+func (s *Server) apiVersions(_ *request, req *kmsg.ApiVersionsRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.ApiVersionsResponse)
+	if req.Version >= 3 && (!softwareLabel.MatchString(req.ClientSoftwareName) || !softwareLabel.MatchString(req.ClientSoftwareVersion)) {
+		resp.ErrorCode = kerr.InvalidRequest.Code
+		return resp
+	}
+	for _, key := range slices.Sorted(maps.Keys(s.apis)) {
+		resp.ApiKeys = append(resp.ApiKeys, s.apis[key].versions())
+	}
+	return resp
+}
+
+// refuseAPIVersions tells a newer client, in the format of version 0, which versions to try.
+func (s *Server) refuseAPIVersions(r *request) error {
+	in := &r.conn.in
+	if in.skip(in.left); in.err != nil {
+		return in.err
+	}
+	resp := kmsg.NewPtrApiVersionsResponse()
+	resp.ErrorCode = kerr.UnsupportedVersion.Code
+	resp.ApiKeys = append(resp.ApiKeys, s.apis[kmsg.ApiVersions.Int16()].versions())
+	return r.respond(resp)
+}
+
+func (a *api) versions() kmsg.ApiVersionsResponseApiKey {
+	return kmsg.ApiVersionsResponseApiKey{ApiKey: a.key.Int16(), MinVersion: a.min, MaxVersion: a.max}
+}

@@ -1,0 +1,144 @@
+package kafka
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"runtime/debug"
+	"syscall"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+const (
+	// readBufferSize is all the buffer that an idle connection keeps. A request
+	// or a batch that fits is used where it lies, and skips the queue.
+	readBufferSize = 4 << 10
+	// minRequest is a header with no client id.
+	minRequest = 10
+	// maxClientID is how much of a client id is kept.
+	maxClientID = 255
+)
+
+var errPanic = errors.New("internal error")
+
+// conn is one client's connection. Its goroutine reads and serves requests one
+// at a time; only Produce is answered behind its back, by acks.
+type conn struct {
+	server     *Server
+	socket     *socket
+	advertised address
+	in         decoder
+	acks       ackQueue
+	// lease is the memory of the request being served.
+	lease lease
+	// clientID is that of the latest request, and saves copying it each time.
+	clientID string
+}
+
+func newConn(s *Server, nc net.Conn, advertised address) *conn {
+	c := &conn{server: s, advertised: advertised}
+	c.socket = &socket{Conn: nc, idleTimeout: s.opts.IdleTimeout, stallTimeout: s.opts.RequestTimeout}
+	c.in.src = bufio.NewReaderSize(c.socket, readBufferSize)
+	c.acks.init(c)
+	return c
+}
+
+func (c *conn) serve() {
+	err := c.guarded(c.serveRequests)
+	c.lease.release()
+	if c.acks.flush() {
+		c.socket.linger()
+	}
+	err = c.socket.cut(err)
+	c.server.unsent.forget(c.socket)
+	if !isOrdinaryEnd(err) {
+		c.server.counters.dropped.Add(1)
+		c.server.warn("closed a Kafka connection",
+			"client", c.socket.RemoteAddr().String(), "client_id", c.clientID, "error", err)
+	}
+}
+
+// guarded turns a panic into an error, so that it costs only this connection.
+func (c *conn) guarded(fn func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			c.server.counters.panics.Add(1)
+			c.server.warn("a Kafka request met a bug in Ferry", "panic", fmt.Sprint(cause), "stack", string(debug.Stack()))
+			err = errPanic
+		}
+	}()
+	return fn()
+}
+
+func isOrdinaryEnd(err error) bool {
+	for _, ordinary := range []error{io.EOF, io.ErrUnexpectedEOF, syscall.ECONNRESET, syscall.EPIPE, errIdle, errStopping} {
+		if errors.Is(err, ordinary) {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *conn) serveRequests() error {
+	for c.server.stopping.Err() == nil {
+		c.socket.awaitRequest()
+		if _, err := c.in.src.Peek(1); err != nil {
+			return err
+		}
+		c.socket.beginRequest()
+		if err := c.serveRequest(); err != nil {
+			return err
+		}
+		c.lease.release()
+	}
+	return errStopping
+}
+
+func (c *conn) serveRequest() error {
+	size := c.in.beginFrame()
+	if c.in.err != nil {
+		return c.in.err
+	}
+	if size < minRequest || size > produceRequest {
+		return fmt.Errorf("a request of %d bytes was announced; is the client speaking TLS, or not Kafka at all?", size)
+	}
+	r := &request{conn: c, ctx: c.server.stopping}
+	r.key, r.version, r.correlationID = kmsg.Key(c.in.int16()), c.in.int16(), c.in.int32()
+	if c.in.err != nil {
+		return c.in.err
+	}
+	api, err := c.server.lookUp(r.key, r.version, size)
+	if err != nil {
+		return err
+	}
+	r.clientID = c.readClientID()
+	c.server.counters.requests.Add(1)
+	if r.key != kmsg.Produce {
+		c.acks.flush() // Responses go out in the order of their requests.
+	}
+	if err := api.serve(c.server, r); err != nil {
+		return fmt.Errorf("%s v%d: %w", r.key.Name(), r.version, err)
+	}
+	return nil
+}
+
+// readClientID reads the one string that has a 16-bit length in flexible versions too.
+func (c *conn) readClientID() string {
+	length := max(0, int(c.in.int16()))
+	kept := min(length, maxClientID)
+	if id := c.in.take(kept); string(id) != c.clientID {
+		c.clientID = string(id)
+	}
+	c.in.skip(length - kept)
+	return c.clientID
+}
+
+// send writes a whole response.
+func (c *conn) send(frame []byte) error {
+	c.server.unsent.add(c.socket, len(frame))
+	defer c.server.unsent.settle(c.socket, len(frame))
+	return c.socket.send(frame)
+}

@@ -1,0 +1,31 @@
+package kafka
+
+import (
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+// Kinds of endpoint that a client may ask about.
+const (
+	brokerEndpoints     = 1
+	controllerEndpoints = 2
+)
+
+func (s *Server) describeCluster(r *request, req *kmsg.DescribeClusterRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.DescribeClusterResponse)
+	if req.EndpointType != brokerEndpoints {
+		kind := kerr.UnsupportedEndpointType
+		if req.EndpointType == controllerEndpoints {
+			kind = kerr.MismatchedEndpointType
+		}
+		resp.ErrorCode, resp.ErrorMessage = errorFields(refuse(kind, "this is a broker's endpoint; use --bootstrap-server"))
+		return resp
+	}
+	host, port := r.advertised()
+	resp.ClusterID, resp.ControllerID = s.broker.ClusterID(), s.broker.NodeID()
+	resp.Brokers = []kmsg.DescribeClusterResponseBroker{{NodeID: s.broker.NodeID(), Host: host, Port: port}}
+	if req.IncludeClusterAuthorizedOperations {
+		resp.ClusterAuthorizedOperations = clusterOperations
+	}
+	return resp
+}

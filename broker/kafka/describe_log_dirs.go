@@ -1,0 +1,40 @@
+package kafka
+
+import (
+	"path/filepath"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+func (s *Server) describeLogDirs(_ *request, req *kmsg.DescribeLogDirsRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.DescribeLogDirsResponse)
+	wanted := make(map[topicPartition]bool)
+	for _, t := range req.Topics {
+		for _, index := range t.Partitions {
+			wanted[topicPartition{t.Topic, index}] = true
+		}
+	}
+	dir := kmsg.NewDescribeLogDirsResponseDir()
+	space := s.broker.Status().Storage
+	dir.Dir, dir.TotalBytes, dir.UsableBytes = s.logDir(), space.MaxBytes, space.RoomBytes
+	for _, t := range s.broker.Topics() {
+		sizes := kmsg.DescribeLogDirsResponseDirTopic{Topic: t.Name()}
+		for _, p := range t.Partitions() {
+			if req.Topics == nil || wanted[topicPartition{t.Name(), p.Index()}] {
+				sizes.Partitions = append(sizes.Partitions, kmsg.DescribeLogDirsResponseDirTopicPartition{Partition: p.Index(), Size: p.Bytes()})
+			}
+		}
+		if len(sizes.Partitions) > 0 {
+			dir.Topics = append(dir.Topics, sizes)
+		}
+	}
+	resp.Dirs = append(resp.Dirs, dir)
+	return resp
+}
+
+func (s *Server) logDir() string {
+	if absolute, err := filepath.Abs(s.broker.DataDir()); err == nil {
+		return absolute
+	}
+	return s.broker.DataDir()
+}

@@ -1,0 +1,19 @@
+package kafka
+
+import (
+	"net"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+// Sabotage makes one API panic while it holds memory. Call it before connecting.
+func (s *Server) Sabotage(key kmsg.Key) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	broken := *s.apis[key.Int16()]
+	broken.serve = decoded(func(*Server, *request, kmsg.Request) kmsg.Response { panic("sabotage") })
+	s.apis[key.Int16()] = &broken
+}
+
+// ServeConn serves one connection to its end.
+func (s *Server) ServeConn(nc net.Conn) { newConn(s, nc, address{"localhost", 9092}).serve() }

@@ -1,0 +1,217 @@
+package kafka
+
+import (
+	"errors"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker"
+)
+
+const (
+	// maxFetchBytes caps the records of one response; clients ask for 50 MiB.
+	maxFetchBytes = 1 << 20
+	// maxFetchWait caps a long poll, during which a vanished client goes unnoticed.
+	maxFetchWait = time.Minute
+)
+
+// fetching is a Fetch request in progress.
+type fetching struct {
+	*request
+	parts              []fetchPart
+	minBytes, maxBytes int
+	readCommitted      bool
+	errorCode          int16
+}
+
+// fetchPart is one requested partition, and what was found in it.
+type fetchPart struct {
+	topic     string
+	index     int32
+	partition *broker.Partition
+	offset    int64
+	maxBytes  int
+
+	err     error
+	records []byte // in the connection's lease
+	// more says that the limits left records behind.
+	more bool
+}
+
+func (s *Server) fetch(r *request) error {
+	decoded, err := r.decode()
+	if err != nil {
+		return err
+	}
+	req := decoded.(*kmsg.FetchRequest)
+	wait := min(time.Duration(req.MaxWaitMillis)*time.Millisecond, maxFetchWait)
+	f := s.planFetch(r, req)
+	r.release()
+
+	enough, err := f.collect()
+	if err == nil && !enough && wait > 0 {
+		err = f.poll(wait)
+	}
+	if err != nil {
+		return err
+	}
+	return f.send()
+}
+
+func (s *Server) planFetch(r *request, req *kmsg.FetchRequest) *fetching {
+	f := &fetching{
+		request:       r,
+		minBytes:      int(req.MinBytes),
+		maxBytes:      min(max(0, int(req.MaxBytes)), maxFetchBytes, s.queue.size/4),
+		readCommitted: req.IsolationLevel == 1,
+	}
+	// No session is ever granted, so an incremental fetch can only be a stale one.
+	if req.Version >= fetchSessions && req.SessionEpoch != 0 && req.SessionEpoch != -1 {
+		f.errorCode = kerr.FetchSessionIDNotFound.Code
+		return f
+	}
+	positions := make(map[topicPartition]int)
+	for _, t := range req.Topics {
+		topic := s.broker.Topic(t.Topic)
+		for _, p := range t.Partitions {
+			part := fetchPart{topic: t.Topic, index: p.Partition, offset: p.FetchOffset, maxBytes: max(0, int(p.PartitionMaxBytes))}
+			part.partition, part.err = ledPartition(topic, p.Partition, p.CurrentLeaderEpoch)
+			key := topicPartition{t.Topic, p.Partition}
+			if at, repeated := positions[key]; repeated {
+				f.parts[at] = part
+				continue
+			}
+			positions[key] = len(f.parts)
+			f.parts = append(f.parts, part)
+		}
+	}
+	return f
+}
+
+// poll collects again whenever a partition changes, holding no memory in between.
+func (f *fetching) poll(wait time.Duration) error {
+	waiting := &f.conn.server.counters.waitingFetches
+	waiting.Add(1)
+	defer waiting.Add(-1)
+	changed := make(chan struct{}, 1)
+	for i := range f.parts {
+		defer f.parts[i].partition.Notify(changed)()
+	}
+	timeout := time.NewTimer(wait)
+	defer timeout.Stop()
+	for last := false; ; {
+		if enough, err := f.collect(); enough || last || err != nil {
+			return err
+		}
+		f.dropRecords()
+		select {
+		case <-changed:
+		case <-timeout.C:
+			last = true
+		case <-f.ctx.Done():
+			last = true
+		}
+	}
+}
+
+func (f *fetching) dropRecords() {
+	for i := range f.parts {
+		f.parts[i].records, f.parts[i].more = nil, false
+	}
+	f.release()
+}
+
+// collect reads what there is, and reports whether that is worth an answer.
+func (f *fetching) collect() (enough bool, err error) {
+	f.dropRecords()
+	ready, size := 0, 0
+	for i := range f.parts {
+		if part := &f.parts[i]; part.hasRecords() {
+			ready++
+			size = min(f.maxBytes, size+min(part.maxBytes, f.maxBytes))
+		}
+	}
+	for ready > 0 {
+		if f.conn.lease, err = f.conn.server.queue.enter(f.conn.server.stopped, size, 0); err != nil {
+			return false, err
+		}
+		if size = f.readParts(f.conn.lease.bytes(), ready); size == 0 {
+			break
+		}
+		f.dropRecords()
+	}
+	total := 0
+	for i := range f.parts {
+		part := &f.parts[i]
+		total += len(part.records)
+		enough = enough || part.err != nil || part.more
+	}
+	return enough || total >= f.minBytes || len(f.parts) == 0, nil
+}
+
+// readParts fills buf from the partitions, of which ready have records. Each
+// gets an equal share of what is left, so that one backlog does not starve the
+// rest. If the very first batch needs a bigger buffer, it returns that size.
+func (f *fetching) readParts(buf []byte, ready int) (need int) {
+	used := 0
+	for i := range f.parts {
+		part := &f.parts[i]
+		if !part.hasRecords() {
+			continue
+		}
+		left := max(0, min(f.maxBytes, len(buf))-used)
+		allowed := min(left, part.maxBytes)
+		free := buf[used:]
+		need = part.read(free[:min(allowed, left/max(ready, 1))])
+		ready--
+		// The first batch of a response is sent whatever the limits say (KIP-74).
+		if need > 0 && (used == 0 || need <= allowed) {
+			if need > len(free) {
+				return need
+			}
+			part.read(free[:need])
+		}
+		used += len(part.records)
+	}
+	return 0
+}
+
+// hasRecords reports whether there is anything to read, and notes why not if that is an error.
+func (p *fetchPart) hasRecords() bool {
+	switch {
+	case p.err != nil:
+	case p.partition.Topic().Deleted():
+		p.err = broker.ErrUnknownTopic
+	case p.offset < p.partition.LogStart() || p.offset > p.partition.LogEnd():
+		p.err = broker.ErrOffsetOutOfRange
+	default:
+		return p.offset < p.partition.HighWatermark()
+	}
+	return false
+}
+
+// read fills buf with whole batches. If not even one fits, it returns that one's size.
+func (p *fetchPart) read(buf []byte) (need int) {
+	used, offset := 0, p.offset
+	p.records, p.more = nil, false
+	for end := p.partition.HighWatermark(); offset < end; {
+		n, next, err := p.partition.Read(buf[used:], offset)
+		if short, ok := errors.AsType[*broker.ShortBufferError](err); ok {
+			if p.more = true; used == 0 {
+				return short.Need
+			}
+			break
+		}
+		if err != nil && used == 0 {
+			p.err = err
+		}
+		if err != nil || next <= offset {
+			break
+		}
+		used, offset = used+n, next
+	}
+	p.records = buf[:used]
+	return 0
+}

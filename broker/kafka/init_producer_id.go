@@ -1,0 +1,22 @@
+package kafka
+
+import (
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+)
+
+// initProducerID gives an idempotent producer a fresh id, also when it asks to
+// renew an old one, as Kafka does.
+func (s *Server) initProducerID(_ *request, req *kmsg.InitProducerIDRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.InitProducerIDResponse)
+	resp.ProducerID, resp.ProducerEpoch = -1, -1
+	switch {
+	case (req.ProducerID == -1) != (req.ProducerEpoch == -1), req.TransactionalID != nil && *req.TransactionalID == "":
+		resp.ErrorCode = kerr.InvalidRequest.Code
+	case req.TransactionalID != nil:
+		resp.ErrorCode = errorCode(errTransactions)
+	default:
+		resp.ProducerID, resp.ProducerEpoch = s.broker.NewProducerID(), 0
+	}
+	return resp
+}

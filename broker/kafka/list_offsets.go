@@ -1,0 +1,64 @@
+package kafka
+
+import (
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker"
+)
+
+// Timestamps that stand for a position.
+const (
+	latestOffset       = -1
+	earliestOffset     = -2
+	maxTimestampOffset = -3 // from version 7
+)
+
+func (s *Server) listOffsets(_ *request, req *kmsg.ListOffsetsRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.ListOffsetsResponse)
+	mentions := make(map[topicPartition]int)
+	for _, t := range req.Topics {
+		for _, p := range t.Partitions {
+			mentions[topicPartition{t.Topic, p.Partition}]++
+		}
+	}
+	for _, t := range req.Topics {
+		topic := s.broker.Topic(t.Topic)
+		listed := kmsg.ListOffsetsResponseTopic{Topic: t.Topic}
+		for _, p := range t.Partitions {
+			result := kmsg.ListOffsetsResponseTopicPartition{Partition: p.Partition, Timestamp: -1, Offset: -1, LeaderEpoch: -1}
+			if mentions[topicPartition{t.Topic, p.Partition}] > 1 {
+				result.ErrorCode = kerr.InvalidRequest.Code
+			} else {
+				result.ErrorCode = errorCode(listOffset(topic, p, req.Version, &result))
+			}
+			listed.Partitions = append(listed.Partitions, result)
+		}
+		resp.Topics = append(resp.Topics, listed)
+	}
+	return resp
+}
+
+func listOffset(t *broker.Topic, want kmsg.ListOffsetsRequestTopicPartition, version int16, result *kmsg.ListOffsetsResponseTopicPartition) error {
+	p, err := ledPartition(t, want.Partition, want.CurrentLeaderEpoch)
+	if err != nil {
+		return err
+	}
+	offset, timestamp := int64(-1), int64(-1)
+	switch {
+	case want.Timestamp == latestOffset:
+		offset = p.HighWatermark()
+	case want.Timestamp == earliestOffset:
+		offset = p.LogStart()
+	case want.Timestamp == maxTimestampOffset && version >= 7:
+		offset, timestamp, err = p.MaxTimestamp()
+	case want.Timestamp < 0:
+		err = refuse(kerr.UnsupportedVersion, "timestamp %d has no meaning in this version", want.Timestamp)
+	default:
+		offset, timestamp, err = p.OffsetForTime(want.Timestamp)
+	}
+	if err == nil && offset >= 0 {
+		result.Offset, result.Timestamp, result.LeaderEpoch = offset, timestamp, p.LeaderEpoch()
+	}
+	return err
+}

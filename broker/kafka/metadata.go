@@ -1,0 +1,120 @@
+package kafka
+
+import (
+	"context"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker"
+)
+
+// Every operation that applies to a kind of resource, as the protocol's bit set.
+const (
+	commonOperations = 1<<kmsg.ACLOperationCreate | 1<<kmsg.ACLOperationAlter | 1<<kmsg.ACLOperationDescribe |
+		1<<kmsg.ACLOperationDescribeConfigs | 1<<kmsg.ACLOperationAlterConfigs
+	topicOperations   = commonOperations | 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationWrite | 1<<kmsg.ACLOperationDelete
+	clusterOperations = commonOperations | 1<<kmsg.ACLOperationClusterAction | 1<<kmsg.ACLOperationIdempotentWrite
+)
+
+var errUnknownTopicID = refuse(kerr.UnknownTopicID, "no topic has this id")
+
+// topicRef names a topic by its id or, if that is zero, by its name.
+type topicRef struct {
+	name string
+	id   [16]byte
+}
+
+func newTopicRef(name *string, id [16]byte) topicRef {
+	if name == nil || id != [16]byte{} {
+		return topicRef{id: id}
+	}
+	return topicRef{name: *name}
+}
+
+func (ref topicRef) byID() bool { return ref.id != [16]byte{} }
+
+func (s *Server) metadata(r *request, req *kmsg.MetadataRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.MetadataResponse)
+	host, port := r.advertised()
+	resp.Brokers = []kmsg.MetadataResponseBroker{{NodeID: s.broker.NodeID(), Host: host, Port: port}}
+	resp.ClusterID = new(s.broker.ClusterID())
+	resp.ControllerID = s.broker.NodeID()
+	if req.IncludeClusterAuthorizedOperations {
+		resp.AuthorizedOperations = clusterOperations
+	}
+
+	if req.Topics == nil || req.Version == 0 && len(req.Topics) == 0 {
+		for _, t := range s.broker.Topics() {
+			resp.Topics = append(resp.Topics, s.describeTopic(t, req))
+		}
+		return resp
+	}
+	// Before version 4 there was no way to decline auto-creation.
+	create := s.opts.AutoCreateTopics && (req.AllowAutoTopicCreation || req.Version < 4)
+	ctx, cancel := r.writeContext(0)
+	defer cancel()
+	wanted, _ := distinct(req.Topics, func(t kmsg.MetadataRequestTopic) topicRef { return newTopicRef(t.Topic, t.TopicID) })
+	for _, want := range wanted {
+		ref := newTopicRef(want.Topic, want.TopicID)
+		t, err := s.findTopic(ctx, ref, create)
+		if err != nil {
+			resp.Topics = append(resp.Topics, missingTopic(ref, err, req.Version))
+			continue
+		}
+		resp.Topics = append(resp.Topics, s.describeTopic(t, req))
+	}
+	return resp
+}
+
+func (s *Server) findTopic(ctx context.Context, ref topicRef, create bool) (*broker.Topic, error) {
+	if ref.byID() {
+		if t := s.broker.TopicByID(ref.id); t != nil {
+			return t, nil
+		}
+		return nil, errUnknownTopicID
+	}
+	if t := s.broker.Topic(ref.name); t != nil {
+		return t, nil
+	}
+	if err := broker.CheckTopicName(ref.name); err != nil {
+		return nil, err
+	}
+	if !create {
+		return nil, errNoSuchTopic
+	}
+	t, err := s.broker.EnsureTopic(ctx, ref.name)
+	if err != nil {
+		s.warn("cannot create a topic that a Kafka client asked for", "topic", ref.name, "error", err)
+		if kerr.IsRetriable(kerr.ErrorForCode(errorCode(err))) { // the one code that all clients retry here
+			return nil, refuse(kerr.LeaderNotAvailable, "%v", err)
+		}
+	}
+	return t, err
+}
+
+func missingTopic(ref topicRef, err error, version int16) kmsg.MetadataResponseTopic {
+	missing := kmsg.NewMetadataResponseTopic()
+	missing.ErrorCode, missing.TopicID = errorCode(err), ref.id
+	if !ref.byID() || version < 12 {
+		missing.Topic = &ref.name
+	}
+	return missing
+}
+
+func (s *Server) describeTopic(t *broker.Topic, req *kmsg.MetadataRequest) kmsg.MetadataResponseTopic {
+	described := kmsg.NewMetadataResponseTopic()
+	described.Topic, described.TopicID = new(t.Name()), t.ID()
+	if req.IncludeTopicAuthorizedOperations {
+		described.AuthorizedOperations = topicOperations
+	}
+	replicas := []int32{s.broker.NodeID()}
+	partitions := t.Partitions()
+	described.Partitions = make([]kmsg.MetadataResponseTopicPartition, len(partitions))
+	for i, p := range partitions {
+		described.Partitions[i] = kmsg.MetadataResponseTopicPartition{
+			Partition: p.Index(), Leader: replicas[0], LeaderEpoch: p.LeaderEpoch(), Replicas: replicas, ISR: replicas,
+		}
+	}
+	return described
+}

@@ -1,0 +1,54 @@
+package kafka
+
+import (
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"ferry/broker"
+)
+
+// anyEpoch is the leader epoch of a client that does not track them.
+const anyEpoch = -1
+
+var (
+	errNoSuchTopic     = refuse(kerr.UnknownTopicOrPartition, "there is no such topic")
+	errNoSuchPartition = refuse(kerr.UnknownTopicOrPartition, "the topic has no such partition")
+	errFencedEpoch     = refuse(kerr.FencedLeaderEpoch, "the client's leader epoch is out of date")
+	errUnknownEpoch    = refuse(kerr.UnknownLeaderEpoch, "the client's leader epoch is newer than this node's")
+)
+
+// ledPartition finds a partition of t, which may be nil, for a client that
+// believes it to be in the given leader epoch.
+func ledPartition(t *broker.Topic, index, epoch int32) (*broker.Partition, error) {
+	if t == nil {
+		return nil, errNoSuchTopic
+	}
+	p := t.Partition(index)
+	switch {
+	case p == nil:
+		return nil, errNoSuchPartition
+	case epoch == anyEpoch || epoch == p.LeaderEpoch():
+		return p, nil
+	case epoch < p.LeaderEpoch():
+		return nil, errFencedEpoch
+	}
+	return nil, errUnknownEpoch
+}
+
+// topicPartition is a partition as a request names it.
+type topicPartition struct {
+	topic string
+	index int32
+}
+
+// distinct returns the first item for each key, and the keys that came more than once.
+func distinct[T any, K comparable](items []T, key func(T) K) (first []T, repeated map[K]bool) {
+	repeated = make(map[K]bool, len(items))
+	for _, item := range items {
+		k := key(item)
+		_, seen := repeated[k]
+		if repeated[k] = seen; !seen {
+			first = append(first, item)
+		}
+	}
+	return first, repeated
+}

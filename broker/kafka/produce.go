@@ -1,0 +1,259 @@
+package kafka
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"ferry/broker"
+	"ferry/storage/batch"
+)
+
+const (
+	// Versions of Produce that changed something.
+	produceRecordBatches = 3
+	produceStorageError  = 4
+	produceLogStart      = 5
+	produceZstd          = 7
+	produceErrorMessage  = 8
+	produceFlexible      = 9
+
+	// batchFraming is the offset and length before a batch, which its limit leaves out.
+	batchFraming = 12
+	// maxProduceResponse bounds the partitions of one request, to about 7,000.
+	maxProduceResponse = 256 << 10
+	// maxExplained is how many refusals in one response come with a message.
+	maxExplained = 16
+)
+
+var (
+	errAcks         = refuse(kerr.InvalidRequiredAcks, "acks must be 0, 1 or all")
+	errTransactions = refuse(kerr.TransactionalIDAuthorizationFailed, "Ferry does not serve transactions")
+	errOneBatch     = refuse(kerr.InvalidRecord, "a partition must be sent exactly one record batch")
+	errEarlyZstd    = refuse(kerr.UnsupportedCompressionType, "zstd needs Produce v7 or later")
+)
+
+// production is a Produce request in progress. Each batch is appended as it
+// comes off the socket, so a request takes the memory of its largest batch.
+type production struct {
+	*request
+	in *decoder
+	// appendCtx bounds the waits for memory and for room in a commit.
+	appendCtx context.Context
+	acks      int16
+	// forbidden is why no batch of this request may be appended.
+	forbidden error
+
+	out      encoder
+	charged  int // how much of out is in the server's ledger
+	awaited  []awaitedBatch
+	records  int
+	refusals int
+	refusal  error // the first
+}
+
+func (s *Server) produce(r *request) error {
+	if r.version < produceRecordBatches {
+		return errors.New("message formats from before Kafka 0.11 are not served")
+	}
+	p := production{request: r, in: &r.conn.in, appendCtx: s.stopped}
+	p.in.flexible = r.version >= produceFlexible
+	p.out = beginResponse(r.correlationID, p.in.flexible)
+	timeoutMillis := p.readOptions()
+
+	for range p.echoLength() {
+		if p.produceTopic(); p.in.err != nil {
+			break
+		}
+	}
+	p.in.skipTags()
+	if p.in.skip(p.in.left); p.in.err != nil {
+		return p.in.err
+	}
+	p.out.int32(0) // throttle time
+	p.out.tags()
+	p.charge()
+
+	if p.acks == 0 {
+		s.unsent.settle(r.conn.socket, p.charged)
+		if p.refusal != nil { // Closing is the only way to tell such a producer.
+			return fmt.Errorf("a batch sent with acks=0 was refused: %w", p.refusal)
+		}
+		return nil
+	}
+	r.conn.acks.push(ack{frame: p.out.finish(0), awaited: p.awaited, wait: writeWait(timeoutMillis)}, p.records)
+	return nil
+}
+
+func (p *production) readOptions() (timeoutMillis int32) {
+	p.in.skipTags()
+	if length := p.in.stringLength(); length > 0 {
+		p.in.skip(length)
+		p.forbidden = errTransactions
+	}
+	if p.acks = p.in.int16(); p.acks < -1 || p.acks > 1 {
+		p.forbidden = errAcks
+	}
+	return p.in.int32()
+}
+
+// echoLength reads an array's length, which the response repeats.
+func (p *production) echoLength() int {
+	length := max(0, p.in.length())
+	p.out.length(length)
+	return length
+}
+
+// charge enters the response so far in the ledger, and stops one that grows too big.
+func (p *production) charge() {
+	if len(p.out.buf) > maxProduceResponse {
+		p.in.fail("too many topics and partitions")
+	}
+	p.conn.server.unsent.add(p.conn.socket, len(p.out.buf)-p.charged)
+	p.charged = len(p.out.buf)
+}
+
+func (p *production) chargeIfGrown() {
+	if len(p.out.buf)-p.charged > readBufferSize {
+		p.charge()
+	}
+}
+
+func (p *production) produceTopic() {
+	length := p.in.stringLength()
+	if length > readBufferSize {
+		p.in.fail("a topic name of %d bytes", length)
+	}
+	name := string(p.in.take(length))
+	topic := p.conn.server.broker.Topic(name)
+	p.out.string(name)
+	for range p.echoLength() {
+		index, size := p.in.int32(), max(0, p.in.length())
+		result := p.appendBatch(topic, index, size)
+		p.release()
+		if p.in.skipTags(); p.in.err != nil {
+			return
+		}
+		p.report(name, index, result)
+		p.chargeIfGrown()
+	}
+	p.in.skipTags()
+	p.out.tags()
+	p.chargeIfGrown()
+}
+
+// appended is what became of one partition's batch.
+type appended struct {
+	broker.Produced
+	logStart int64
+	commit   *broker.Commit
+	err      error
+}
+
+// appendBatch consumes size bytes of the request, whether or not it can store them.
+func (p *production) appendBatch(topic *broker.Topic, index int32, size int) appended {
+	s := p.conn.server
+	partition, err := p.admit(topic, index, size)
+	if err != nil {
+		p.in.skip(size)
+		return appended{logStart: -1, err: err}
+	}
+	result := appended{logStart: partition.LogStart()}
+	data := p.readBatch(size)
+	if result.err = p.in.err; result.err != nil {
+		return result
+	}
+	if result.err = p.checkFraming(data); result.err != nil {
+		return result
+	}
+	records := int(data.Count())
+	ctx, cancel := context.WithTimeout(p.appendCtx, minWriteWait)
+	defer cancel()
+	if result.Produced, result.commit, result.err = s.broker.Produce(ctx, partition, data); result.err == nil {
+		p.records += records
+		s.counters.producedRecords.Add(int64(records))
+		s.counters.producedBytes.Add(int64(size))
+	}
+	return result
+}
+
+// admit decides all that can be decided before the batch is read.
+func (p *production) admit(topic *broker.Topic, index int32, size int) (*broker.Partition, error) {
+	if p.forbidden != nil {
+		return nil, p.forbidden
+	}
+	partition, err := ledPartition(topic, index, anyEpoch)
+	if err != nil {
+		return nil, err
+	}
+	if limit := topic.Settings().MaxMessageBytes; size-batchFraming > limit {
+		return nil, refuse(kerr.MessageTooLarge, "a batch of %d bytes is over the topic's max.message.bytes of %d", size, limit)
+	}
+	return partition, nil
+}
+
+func (p *production) readBatch(size int) batch.Batch {
+	if size <= readBufferSize {
+		return p.in.take(size)
+	}
+	data, err := p.conn.readQueued(p.appendCtx, size, 0)
+	p.in.err = err
+	return data
+}
+
+func (p *production) checkFraming(data batch.Batch) error {
+	size, err := batch.Peek(data)
+	switch {
+	case errors.Is(err, batch.ErrShort) || err == nil && size != len(data):
+		return errOneBatch
+	case err != nil:
+		return err
+	case data.Codec() == batch.Zstd && p.version < produceZstd:
+		return errEarlyZstd
+	}
+	return nil
+}
+
+// report writes one partition's part of the response, as it will be if its commit succeeds.
+func (p *production) report(topic string, index int32, result appended) {
+	code, message := p.explain(topic, result.err)
+	if result.err != nil {
+		result.BaseOffset, result.LogAppendTime = -1, -1
+	}
+	p.out.int32(index)
+	if result.err == nil && result.commit != nil {
+		p.awaited = append(p.awaited, awaitedBatch{result.commit, len(p.out.buf)})
+	}
+	p.out.int16(code)
+	p.out.int64(result.BaseOffset)
+	p.out.int64(result.LogAppendTime)
+	if p.version >= produceLogStart {
+		p.out.int64(result.logStart)
+	}
+	if p.version >= produceErrorMessage {
+		p.out.length(0) // errors of single records
+		p.out.nullableString(message)
+	}
+	p.out.tags()
+}
+
+func (p *production) explain(topic string, err error) (code int16, message *string) {
+	if err == nil {
+		return 0, nil
+	}
+	s := p.conn.server
+	s.counters.refusedBatches.Add(1)
+	if p.refusals++; p.refusal == nil {
+		p.refusal = err
+		s.warn("refused a Kafka producer's batch", "topic", topic, "client_id", p.clientID, "error", err)
+	}
+	if code, message = errorFields(err); p.refusals > maxExplained {
+		message = nil
+	}
+	if p.version < produceStorageError {
+		code = codeForOldClient(code)
+	}
+	return code, message
+}

@@ -1,0 +1,156 @@
+package kafka
+
+import (
+	"context"
+	"errors"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"ferry/broker"
+)
+
+const (
+	// While others wait for memory, the slowest sender that has held some for
+	// senderGrace is disconnected, one in every evictionInterval.
+	senderGrace      = 2 * time.Second
+	evictionInterval = 200 * time.Millisecond
+)
+
+var errEvicted = errors.New("the client was sending too slowly while others waited for memory")
+
+// queue is the request queue: it admits large requests and Fetch responses in
+// order of arrival as memory allows. A connection that waits is not read, which
+// pushes back on its client. The queue takes at most half of the broker's
+// budget, so Kafka clients cannot starve devices, or their own heartbeats.
+type queue struct {
+	budget  *broker.Budget
+	size    int
+	room    *semaphore.Weighted
+	used    atomic.Int64
+	waiting atomic.Int64
+
+	mu           sync.Mutex
+	senders      map[*socket]transfer
+	lastEviction time.Time
+}
+
+// transfer marks where a socket was when it began to fill a lease.
+type transfer struct {
+	began    time.Time
+	received int64
+}
+
+func newQueue(budget *broker.Budget, maxBatch int) *queue {
+	size := min(budget.Size(), max(budget.Size()/2, bufferSize(maxBatch)))
+	return &queue{
+		budget:  budget,
+		size:    size,
+		room:    semaphore.NewWeighted(int64(size)),
+		senders: make(map[*socket]transfer),
+	}
+}
+
+// enter leases a buffer of at least size bytes, and cost bytes in all if that is more.
+func (q *queue) enter(ctx context.Context, size, cost int) (lease, error) {
+	cost = min(max(cost, bufferSize(size)), q.size)
+	if !q.room.TryAcquire(int64(cost)) {
+		if err := q.await(ctx, cost); err != nil {
+			return lease{}, err
+		}
+	}
+	if err := q.budget.Reserve(ctx, cost); err != nil {
+		q.room.Release(int64(cost))
+		return lease{}, err
+	}
+	q.used.Add(int64(cost))
+	return lease{queue: q, cost: cost, buffer: getBuffer(size)}, nil
+}
+
+// bypass leases memory for a small request that has already arrived whole.
+func (q *queue) bypass(ctx context.Context, cost int) (lease, error) {
+	if cost = min(cost, q.size); cost == 0 {
+		return lease{}, nil
+	}
+	if err := q.budget.Reserve(ctx, cost); err != nil {
+		return lease{}, err
+	}
+	return lease{queue: q, cost: cost}, nil
+}
+
+func (q *queue) await(ctx context.Context, cost int) error {
+	q.waiting.Add(1)
+	defer q.waiting.Add(-1)
+	admitted := make(chan error, 1)
+	go func() { admitted <- q.room.Acquire(ctx, int64(cost)) }()
+	tick := time.NewTicker(evictionInterval)
+	defer tick.Stop()
+	for {
+		select {
+		case err := <-admitted:
+			return err
+		case <-tick.C:
+			q.evictSlowest()
+		}
+	}
+}
+
+// whileReceiving runs a read that holds memory at the client's pace.
+func (q *queue) whileReceiving(s *socket, read func()) {
+	q.mu.Lock()
+	q.senders[s] = transfer{time.Now(), s.received.Load()}
+	q.mu.Unlock()
+	defer func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		delete(q.senders, s)
+	}()
+	read()
+}
+
+func (q *queue) evictSlowest() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if time.Since(q.lastEviction) < evictionInterval/2 {
+		return
+	}
+	var slowest *socket
+	lowestRate := math.Inf(1)
+	for s, t := range q.senders {
+		held := time.Since(t.began)
+		if rate := float64(s.received.Load()-t.received) / held.Seconds(); held >= senderGrace && rate < lowestRate {
+			slowest, lowestRate = s, rate
+		}
+	}
+	if slowest != nil {
+		q.lastEviction = time.Now()
+		delete(q.senders, slowest)
+		_ = slowest.cut(errEvicted)
+	}
+}
+
+// lease is memory on loan from the queue. The zero value holds none.
+type lease struct {
+	queue  *queue
+	cost   int
+	buffer *[]byte // nil for a request that bypassed the queue
+}
+
+func (l *lease) bytes() []byte { return *l.buffer }
+
+// release may be called more than once.
+func (l *lease) release() {
+	if l.queue == nil {
+		return
+	}
+	if l.buffer != nil {
+		putBuffer(l.buffer)
+		l.queue.used.Add(-int64(l.cost))
+		l.queue.room.Release(int64(l.cost))
+	}
+	l.queue.budget.Release(l.cost)
+	*l = lease{}
+}

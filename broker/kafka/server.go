@@ -1,0 +1,194 @@
+// Package kafka serves Kafka's wire protocol on top of a broker. The table in
+// apis.go lists what is served, and each API has a file of its own.
+package kafka
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"strconv"
+	"sync"
+	"time"
+
+	"ferry/broker"
+)
+
+// Defaults of Options.
+const (
+	DefaultMaxConnections = 512
+	DefaultIdleTimeout    = 10 * time.Minute
+	DefaultRequestTimeout = 30 * time.Second
+)
+
+const (
+	// shutdownGrace is how long Close lets requests in progress finish.
+	shutdownGrace = 3 * time.Second
+	acceptBackoff = 100 * time.Millisecond
+)
+
+// Options configure a Server. Zero limits take their defaults.
+type Options struct {
+	Logger           *slog.Logger
+	AutoCreateTopics bool
+	MaxConnections   int
+	// IdleTimeout closes a connection that sends no request.
+	IdleTimeout time.Duration
+	// RequestTimeout closes a connection that stalls inside a request or a response.
+	RequestTimeout time.Duration
+}
+
+// Server answers Kafka clients on any number of listeners.
+type Server struct {
+	broker *broker.Broker
+	log    *slog.Logger
+	opts   Options
+
+	apis     map[int16]*api
+	queue    *queue
+	unsent   *ledger
+	counters counters
+	warnings warnings
+
+	// stopping ends when Close begins: waits end and no new request starts.
+	// stopped ends when the grace for requests in progress is over.
+	stopping, stopped context.Context
+	stop, abort       context.CancelFunc
+	running           sync.WaitGroup
+
+	mu        sync.Mutex
+	listeners []net.Listener
+	conns     map[*conn]struct{}
+}
+
+// New returns a server with no listeners.
+func New(b *broker.Broker, opts Options) (*Server, error) {
+	opts.MaxConnections = cmp.Or(opts.MaxConnections, DefaultMaxConnections)
+	opts.IdleTimeout = cmp.Or(opts.IdleTimeout, DefaultIdleTimeout)
+	opts.RequestTimeout = cmp.Or(opts.RequestTimeout, DefaultRequestTimeout)
+	s := &Server{
+		broker: b,
+		log:    cmp.Or(opts.Logger, slog.Default()),
+		opts:   opts,
+		apis:   make(map[int16]*api, len(apis)),
+		queue:  newQueue(b.Budget(), b.MaxMessageBytes()),
+		unsent: newLedger(b.Budget().Size() / 4),
+		conns:  make(map[*conn]struct{}),
+	}
+	for i := range apis {
+		s.apis[apis[i].key.Int16()] = &apis[i]
+	}
+	s.stopping, s.stop = context.WithCancel(context.Background())
+	s.stopped, s.abort = context.WithCancel(context.Background())
+	return s, nil
+}
+
+// address is where clients are told to find this node.
+type address struct {
+	host string
+	port int32
+}
+
+func parseAddress(hostPort string) (address, error) {
+	host, portText, err := net.SplitHostPort(hostPort)
+	if err != nil {
+		return address{}, err
+	}
+	port, err := strconv.ParseUint(portText, 10, 16)
+	if err != nil || host == "" {
+		return address{}, fmt.Errorf("%q is not host:port", hostPort)
+	}
+	return address{host, int32(port)}, nil
+}
+
+// Serve accepts connections from l, in the background, until Close closes it.
+// Clients are told to reconnect to advertise (host:port) or, if that is empty,
+// to the address on which they reached the listener.
+func (s *Server) Serve(l net.Listener, advertise string) error {
+	if advertise != "" {
+		if _, err := parseAddress(advertise); err != nil {
+			return fmt.Errorf("advertised address: %w", err)
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.stopping.Err() != nil {
+		return net.ErrClosed
+	}
+	s.listeners = append(s.listeners, l)
+	s.running.Go(func() { s.accept(l, advertise) })
+	return nil
+}
+
+func (s *Server) accept(l net.Listener, advertise string) {
+	for {
+		nc, err := l.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil { // Usually a lack of file descriptors, which passes.
+			s.warn("cannot accept a Kafka connection", "error", err)
+			time.Sleep(acceptBackoff)
+			continue
+		}
+		if err := s.admit(nc, advertise); err != nil {
+			s.counters.refused.Add(1)
+			s.warn("refused a Kafka connection", "client", nc.RemoteAddr().String(), "error", err)
+			_ = nc.Close()
+		}
+	}
+}
+
+func (s *Server) admit(nc net.Conn, advertise string) error {
+	advertised, err := parseAddress(cmp.Or(advertise, nc.LocalAddr().String()))
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.stopping.Err() != nil {
+		return errStopping
+	}
+	if len(s.conns) >= s.opts.MaxConnections {
+		return fmt.Errorf("all %d connections are in use; raise kafka.max_connections", s.opts.MaxConnections)
+	}
+	c := newConn(s, nc, advertised)
+	s.conns[c] = struct{}{}
+	s.running.Go(func() {
+		c.serve()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.conns, c)
+	})
+	return nil
+}
+
+// Close stops listening, answers what has been appended, and returns once
+// every connection has ended. Call it before closing the broker.
+func (s *Server) Close() {
+	s.mu.Lock()
+	s.stop()
+	for _, l := range s.listeners {
+		_ = l.Close()
+	}
+	s.mu.Unlock()
+	s.eachConn(func(c *conn) { c.socket.interruptIfIdle() })
+
+	grace := time.AfterFunc(shutdownGrace, func() {
+		s.abort()
+		s.eachConn(func(c *conn) { c.socket.cut(errStopping) })
+	})
+	s.running.Wait()
+	grace.Stop()
+	s.abort()
+}
+
+func (s *Server) eachConn(fn func(*conn)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.conns {
+		fn(c)
+	}
+}

@@ -1,0 +1,142 @@
+package kafka
+
+import (
+	"errors"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// timePerByte sets the slowest sender that is tolerated for long: 500 bytes a second.
+	timePerByte = 2 * time.Millisecond
+	// writeStep is how much of a response must go out within one timeout.
+	writeStep = 64 << 10
+	// lingerTime is how long a closing connection waits for the client to take its last replies.
+	lingerTime = 500 * time.Millisecond
+)
+
+var (
+	errStopping   = errors.New("the gateway is stopping")
+	errIdle       = errors.New("idle for longer than kafka.idle_timeout")
+	errSlowSender = errors.New("the client stalled inside a request for longer than kafka.request_timeout")
+	errSlowReader = errors.New("the client stopped reading its responses")
+)
+
+// socket puts time limits on a connection. One goroutine may read while
+// another writes, and any may cut it.
+type socket struct {
+	net.Conn
+	idleTimeout, stallTimeout time.Duration
+
+	// credit is how long the client may still keep the current request waiting.
+	// Every byte earns some back, so a slow link survives and a trickle does not.
+	credit   time.Duration
+	received atomic.Int64
+
+	mu          sync.Mutex
+	idle        bool // between requests
+	interrupted bool
+	cause       error
+}
+
+// awaitRequest makes the next read the start of a request.
+func (s *socket) awaitRequest() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.idle = true
+}
+
+// beginRequest starts the clock of a request whose first byte has arrived.
+func (s *socket) beginRequest() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.idle = false
+	s.credit = s.stallTimeout
+}
+
+// interruptIfIdle fails this and every later wait for a request, but lets one that has begun finish.
+func (s *socket) interruptIfIdle() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.interrupted = true
+	if s.idle {
+		_ = s.SetReadDeadline(time.Now())
+	}
+}
+
+func (s *socket) Read(p []byte) (int, error) {
+	start := time.Now()
+	s.mu.Lock()
+	limit, late := s.credit, errSlowSender
+	if s.idle {
+		limit, late = s.idleTimeout, errIdle
+		if s.interrupted {
+			limit = 0
+		}
+	}
+	_ = s.SetReadDeadline(start.Add(limit))
+	s.mu.Unlock()
+
+	n, err := s.Conn.Read(p)
+	s.received.Add(int64(n))
+	s.credit = min(s.stallTimeout, s.credit-time.Since(start)+time.Duration(n)*timePerByte)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		err = late
+	}
+	return n, err
+}
+
+// send writes all of p to a client that keeps reading.
+func (s *socket) send(p []byte) error {
+	for len(p) > 0 {
+		step := min(len(p), writeStep)
+		if err := s.sendWithin(p[:step], s.stallTimeout); err != nil {
+			return err
+		}
+		p = p[step:]
+	}
+	return nil
+}
+
+func (s *socket) sendWithin(p []byte, limit time.Duration) error {
+	_ = s.SetWriteDeadline(time.Now().Add(limit))
+	_, err := s.Write(p)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		return errSlowReader
+	}
+	return err
+}
+
+// offer writes as much as the client takes within the limit.
+func (s *socket) offer(pieces net.Buffers, limit time.Duration) (int, error) {
+	_ = s.SetWriteDeadline(time.Now().Add(limit))
+	n, err := pieces.WriteTo(s.Conn)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		err = nil
+	}
+	return int(n), err
+}
+
+// linger lets the last replies reach a client that is still sending: closing
+// a socket with unread input would reset the connection and discard them.
+func (s *socket) linger() {
+	if half, ok := s.Conn.(interface{ CloseWrite() error }); ok && half.CloseWrite() == nil {
+		_ = s.SetReadDeadline(time.Now().Add(lingerTime))
+		_, _ = io.Copy(io.Discard, s.Conn)
+	}
+}
+
+// cut closes the connection and returns the first cause given for doing so.
+func (s *socket) cut(cause error) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.cause == nil {
+		s.cause = cause
+		_ = s.Close()
+	}
+	return s.cause
+}
