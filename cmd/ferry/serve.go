@@ -66,6 +66,7 @@ func (g *gateway) start(ctx context.Context) error {
 	for _, start := range []func(context.Context) error{
 		g.startBroker,
 		g.startAdmin,
+		g.startKafka,
 		g.startSources,
 	} {
 		if err := start(ctx); err != nil {

@@ -1,0 +1,34 @@
+package main
+
+import (
+	"context"
+	"fmt"
+
+	"ferry/broker/kafka"
+)
+
+func (g *gateway) startKafka(context.Context) error {
+	config := g.config.Kafka
+	listeners, err := g.listen("kafka.listen", config.Listen)
+	if err != nil || len(listeners) == 0 {
+		return err
+	}
+	server, err := kafka.New(g.broker, kafka.Options{
+		Logger:           g.log,
+		AutoCreateTopics: config.AutoCreateTopics,
+		MaxConnections:   config.MaxConnections,
+		IdleTimeout:      config.IdleTimeout,
+		RequestTimeout:   config.RequestTimeout,
+	})
+	if err != nil {
+		return fmt.Errorf("kafka: %w", err)
+	}
+	g.onStop(server.Close)
+	for i, l := range listeners {
+		if err := server.Serve(l, config.Listen[i].Advertise); err != nil {
+			return fmt.Errorf("kafka.listen: %w", err)
+		}
+	}
+	g.admin.AddStatus("kafka", func() any { return server.Status() })
+	return nil
+}
