@@ -27,6 +27,7 @@ and carries it to a central Kafka cluster whenever the link allows.`,
 	root.AddCommand(newServeCommand())
 	root.AddCommand(newCheckCommand())
 	root.AddCommand(newRouteCommand())
+	root.AddCommand(newMirrorsCommand())
 	root.AddCommand(newVersionCommand())
 	return root
 }

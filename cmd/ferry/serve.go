@@ -65,6 +65,7 @@ type gateway struct {
 func (g *gateway) start(ctx context.Context) error {
 	for _, start := range []func(context.Context) error{
 		g.startBroker,
+		g.startMirrors,
 		g.startAdmin,
 		g.startKafka,
 		g.startSources,

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"syscall"
 
+	"ferry/bridge/mirror"
 	"ferry/broker"
 	"ferry/configs"
 	"ferry/storage/vfs"
@@ -64,8 +65,6 @@ func brokerOptions(c *configs.Config) broker.Options {
 	for _, topic := range c.Topics {
 		options.Topics = append(options.Topics, broker.TopicSpec{Name: topic.Name, Partitions: topic.PartitionCount(), Settings: topic.Settings()})
 	}
-	for _, mirror := range c.Mirrors {
-		options.Mirrors = append(options.Mirrors, broker.HoldSpec{Name: mirror.Name, Topics: mirror.Topics})
-	}
+	options.Mirrors = mirror.Holds(c.Mirrors)
 	return options
 }
