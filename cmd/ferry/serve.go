@@ -68,6 +68,7 @@ func (g *gateway) start(ctx context.Context) error {
 		g.startMirrors,
 		g.startAdmin,
 		g.startKafka,
+		g.startMQTT,
 		g.startSources,
 	} {
 		if err := start(ctx); err != nil {

@@ -1,0 +1,234 @@
+package mqtt
+
+import (
+	"math"
+	"sync"
+	"time"
+
+	"ferry/storage/state"
+)
+
+// never is a moment in the broker's uptime that does not come.
+const never = time.Duration(math.MaxInt64)
+
+// client is all that the server knows under one client id. It has one owner at a
+// time, a connection or the server's own upkeep, and only the owner touches session
+// and will. A new connection is not read until the old one has let go, which is what
+// keeps a device's messages in order across a reconnect.
+type client struct {
+	id      string
+	session *session
+	will    *will
+
+	// The registry's lock guards the rest.
+	owned    bool
+	holder   *conn // the owner, if it is a connection
+	claimant *conn // the newest connection that waits to own it
+	released chan struct{}
+	// dueAt is when its will or its session's end is next due, and leftAt when it was last owned.
+	dueAt, leftAt time.Duration
+}
+
+type registry struct {
+	mu   sync.Mutex
+	byID map[string]*client
+	// unsaved are the sessions whose progress is to be stored on the next tick.
+	unsaved []*session
+}
+
+// claim makes c the owner of a client, or stops the present owner and returns a channel to wait on.
+func (r *registry) claim(id string, c *conn) (*client, <-chan struct{}) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	cl := r.byID[id]
+	if cl == nil {
+		cl = &client{id: id}
+		r.byID[id] = cl
+	}
+	if cl.claimant != nil && cl.claimant != c {
+		if c.stopped.Load() { // by this very claimant
+			return nil, nil
+		}
+		cl.claimant.stop(errTakenOver)
+	}
+	if !cl.owned {
+		cl.owned, cl.holder, cl.claimant = true, c, nil
+		return cl, nil
+	}
+	if c.stopped.Load() {
+		return nil, nil
+	}
+	if cl.holder != nil {
+		cl.holder.stop(errTakenOver)
+	}
+	if cl.claimant = c; cl.released == nil {
+		cl.released = make(chan struct{})
+	}
+	return nil, cl.released
+}
+
+func (r *registry) release(cl *client, now time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if cl.holder != nil {
+		cl.leftAt = now
+	}
+	cl.owned, cl.holder, cl.dueAt = false, nil, never
+	if cl.will != nil {
+		cl.dueAt = cl.will.dueAt
+	}
+	if cl.session != nil {
+		cl.dueAt = min(cl.dueAt, cl.session.endsAt)
+	} else if cl.will == nil {
+		delete(r.byID, cl.id)
+	}
+	if cl.released != nil {
+		close(cl.released)
+		cl.released = nil
+	}
+}
+
+// claimDue takes the clients whose will or expiry is due.
+func (r *registry) claimDue(now time.Duration) (due []*client) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, cl := range r.byID {
+		if !cl.owned && cl.dueAt <= now {
+			cl.owned = true
+			due = append(due, cl)
+		}
+	}
+	return due
+}
+
+// claimLongestAway takes the client whose session has been offline the longest, if there is one.
+func (r *registry) claimLongestAway() (oldest *client) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, cl := range r.byID {
+		if !cl.owned && cl.session != nil && (oldest == nil || cl.leftAt < oldest.leftAt) {
+			oldest = cl
+		}
+	}
+	if oldest != nil {
+		oldest.owned = true
+	}
+	return oldest
+}
+
+// leave ends a connection's ownership of its client. A write can fail here only
+// because the broker is closing, and the next run then finds what a crash would leave.
+func (s *Server) leave(c *conn, shuttingDown bool) {
+	cl, now := c.client, s.broker.Uptime()
+	defer s.clients.release(cl, now)
+	session := cl.session
+	if session != nil {
+		session.detach(s)
+		if session.endsAt == never && session.expiry != neverExpires {
+			session.endsAt = now + seconds(session.expiry)
+		}
+	}
+	if will := cl.will; will != nil && will.dueAt == never && !shuttingDown {
+		if will.dueAt = min(now+will.delay, session.endsAt); will.dueAt > now {
+			_, _ = s.write(cl.willOp())
+		}
+	}
+	s.settleDue(cl, now)
+	if cl.session != nil {
+		s.writes.Lock()
+		defer s.writes.Unlock()
+		session.leftAt = now
+		_, _ = s.writeLocked([]state.Op{session.headOp(), session.progressOp()})
+	}
+}
+
+// settleDue publishes the will and ends the session of a client that is away, if their time has come.
+func (s *Server) settleDue(cl *client, now time.Duration) {
+	if cl.will != nil && cl.will.dueAt <= now {
+		w := <-s.workers
+		_ = w.publishWill(cl) // it stays stored if the broker is closing
+		s.workers <- w
+	}
+	if cl.session != nil && cl.session.endsAt <= now {
+		_, _ = s.write(s.endSession(cl)...)
+	}
+}
+
+func (s *Server) tendClients() {
+	now := s.broker.Uptime()
+	for _, cl := range s.clients.claimDue(now) {
+		s.settleDue(cl, now)
+		s.clients.release(cl, now)
+	}
+	s.saveProgress()
+}
+
+// makeRoomForSession counts one more stored session. At the limit it ends the one that has
+// been away the longest, so that abandoned sessions cannot lock every new device out.
+func (w *worker) makeRoomForSession() bool {
+	s := w.server
+	if s.counters.sessions.Add(1) <= int64(s.config.MaxSessions) {
+		return true
+	}
+	cl := s.clients.claimLongestAway()
+	if cl == nil {
+		s.counters.sessions.Add(-1)
+		return false
+	}
+	s.counters.evicted.Add(1)
+	s.log.warn("ended the MQTT session that was away the longest; raise mqtt.max_sessions", "client", cl.id)
+	if cl.will != nil && !cl.will.presumed {
+		_ = w.publishWill(cl) // it stays stored if the broker is closing
+	}
+	_, _ = s.write(s.endSession(cl)...)
+	s.clients.release(cl, s.broker.Uptime())
+	return true
+}
+
+// endSession forgets a client's session, and returns the ops that delete it from storage.
+func (s *Server) endSession(cl *client) (ops []state.Op) {
+	session := cl.session
+	cl.session = nil
+	if session.stored {
+		s.counters.sessions.Add(-1)
+		// The head goes first: whatever a crash leaves without one is cleared at the next start.
+		for _, part := range []string{headPart, progressPart, receivedPart} {
+			ops = append(ops, state.Op{Key: session.key(part)})
+		}
+	}
+	for name := range session.subscriptions {
+		if s.unsubscribe(session, name); session.stored {
+			ops = append(ops, session.subscriptionOp(name))
+		}
+	}
+	session.end(s)
+	return ops
+}
+
+// saveProgress stores how far subscribers have acknowledged. Doing so late risks only a repeat at QoS 1.
+func (s *Server) saveProgress() {
+	s.clients.mu.Lock()
+	sessions := s.clients.unsaved
+	s.clients.unsaved = nil
+	s.clients.mu.Unlock()
+	if len(sessions) == 0 {
+		return
+	}
+	s.writes.Lock()
+	defer s.writes.Unlock()
+	var ops []state.Op
+	for _, session := range sessions {
+		if session.unsaved.Swap(false) && session.online.Load() { // leave saves the others
+			ops = append(ops, session.progressOp())
+		}
+	}
+	_, _ = s.writeLocked(ops)
+}
+
+func (r *registry) noteUnsaved(session *session) {
+	if session.stored && !session.unsaved.Swap(true) {
+		r.mu.Lock()
+		r.unsaved = append(r.unsaved, session)
+		r.mu.Unlock()
+	}
+}

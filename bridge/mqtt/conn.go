@@ -1,0 +1,225 @@
+package mqtt
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"ferry/bridge/mqtt/packet"
+	"ferry/broker"
+)
+
+var (
+	errShuttingDown = packet.Errorf(packet.ServerShuttingDown, "the server is shutting down")
+	errTakenOver    = packet.Errorf(packet.SessionTakenOver, "another connection uses the same client id")
+	errTimeout      = packet.Errorf(packet.KeepAliveTimeout, "no complete packet came in time")
+	errStalled      = packet.Errorf(packet.QuotaExceeded, "the client stopped taking its messages")
+	errDisconnected = errors.New("the client disconnected")
+)
+
+// conn is one client's connection. Fields without a note belong to its own
+// goroutine, and to the worker that it has borrowed.
+type conn struct {
+	server *Server
+	socket net.Conn
+	raw    syscall.RawConn // nil unless MQTT runs directly on the socket
+	web    *webEndpoint    // nil unless it runs on WebSocket
+	stream io.ReadWriter   // the socket, or the WebSocket on it
+
+	// Set by CONNECT and constant afterwards.
+	version   packet.Version
+	bridge    bool
+	window    int // of messages to the client
+	maxPacket int // that the client takes
+	keepAlive time.Duration
+	client    *client
+	session   *session
+
+	in         input
+	aliases    [][]byte // topics, by the client's alias less one
+	outAliases outAliases
+	pacer      broker.Pacer
+	out        output
+
+	// Monotonic times, shared with the watch.
+	deadline      atomic.Int64 // for the next packet; zero for none
+	nextBeat      atomic.Int64 // while the client is not being read; otherwise zero
+	beatEvery     time.Duration
+	retryDelivery atomic.Bool // a delivery is to be tried again
+
+	stopped atomic.Bool
+	mu      sync.Mutex
+	cause   error              // why it was stopped
+	cancel  context.CancelFunc // ends the current wait
+}
+
+func newConn(s *Server, socket net.Conn, web *webEndpoint) *conn {
+	c := &conn{server: s, socket: socket, web: web, stream: socket, beatEvery: maxHeartbeat}
+	if tcp, ok := socket.(*net.TCPConn); ok {
+		// The kernel would otherwise hold megabytes for each slow subscriber.
+		_ = tcp.SetWriteBuffer(socketSendBuffer)
+		if web == nil {
+			c.raw, _ = tcp.SyscallConn()
+		}
+	}
+	c.in.onReadable, c.out.onWritable = c.onReadable, c.onWritable
+	c.out.holds = 1 // until CONNACK
+	c.deadline.Store(int64(s.clock.Mono() + connectTimeout))
+	return c
+}
+
+func (c *conn) weight() int {
+	if c.web != nil {
+		return webSocketWeight
+	}
+	return 1
+}
+
+func (c *conn) run() {
+	var err error
+	if c.web != nil {
+		err = c.upgrade()
+	}
+	if err == nil {
+		err = c.readPackets()
+	}
+	c.finish(err)
+}
+
+// stop ends the connection from any goroutine. What the client has already sent
+// is still handled, so that a quick reconnect does not lose it.
+func (c *conn) stop(cause error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.cause != nil {
+		return
+	}
+	c.cause = cause
+	c.stopped.Store(true)
+	_ = c.socket.SetReadDeadline(time.Now().Add(drainQuiet))
+	if c.cancel != nil {
+		c.cancel()
+	}
+}
+
+func (c *conn) stopCause() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.cause
+}
+
+// waitContext returns a context that stop ends. Connections wait too rarely to keep one.
+func (c *conn) waitContext() (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(context.Background())
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.cancel = cancel; c.cause != nil {
+		cancel()
+	}
+	return ctx, cancel
+}
+
+// watch runs on every tick, and must not block.
+func (c *conn) watch(now time.Duration) {
+	if c.retryDelivery.CompareAndSwap(true, false) {
+		c.wake()
+	}
+	if beat := c.nextBeat.Load(); beat != 0 {
+		// The client's PINGREQ may be among the bytes that are not being read.
+		// Answering unseen keeps it from reconnecting, and finds out if it has gone.
+		if int64(now) >= beat {
+			if every, sent := c.heartbeat(); sent {
+				c.nextBeat.CompareAndSwap(beat, int64(now+every))
+			}
+		}
+	} else if deadline := c.deadline.Load(); deadline != 0 && int64(now) >= deadline {
+		c.stop(errTimeout)
+	}
+}
+
+// finish hands the session back, sends the last replies and closes the socket.
+func (c *conn) finish(err error) {
+	s := c.server
+	defer s.forget(c)
+	c.mu.Lock()
+	if c.cause == nil {
+		c.cause = err // so that no later stop moves the deadlines set below
+	}
+	var fault *packet.Error
+	if !errors.Is(err, errDisconnected) && !errors.As(c.cause, &fault) {
+		errors.As(err, &fault)
+	}
+	c.mu.Unlock()
+	c.nextBeat.Store(0)
+	c.setRefused(false)
+	c.keep(nil)
+	if c.client != nil {
+		s.leave(c, fault == errShuttingDown)
+	}
+	c.dropAliases()
+	if fault != nil {
+		c.explain(fault)
+	}
+	c.drainOutput()
+	c.close(fault != nil)
+}
+
+// explain tells the log, and a 5.0 client, why the server ends the connection.
+func (c *conn) explain(fault *packet.Error) {
+	s := c.server
+	if fault != errShuttingDown && fault != errTakenOver {
+		s.counters.droppedConnections.Add(1)
+		s.log.warn(dropMessage(fault.Reason), "client", c.clientID(), "remote", c.socket.RemoteAddr(), "cause", fault.Text)
+	}
+	var why packet.Properties
+	if c.maxPacket > len(fault.Text)+16 {
+		why = why.With(packet.Property{ID: packet.ReasonString, Value: []byte(fault.Text)})
+	}
+	switch {
+	case c.session != nil && c.version == packet.V5:
+		c.reply(nil, packet.AppendDisconnect(nil, fault.Reason, why))
+	case c.session == nil && c.refusesWithConnack(fault.Reason):
+		c.reply(nil, packet.AppendConnack(nil, c.version, false, connackReason(fault.Reason), why))
+	}
+}
+
+// dropMessage keeps frequent, harmless causes from silencing the others in the log.
+func dropMessage(reason packet.Reason) string {
+	switch reason {
+	case packet.KeepAliveTimeout:
+		return "an MQTT client timed out"
+	case packet.PacketTooLarge, packet.QuotaExceeded, packet.ImplementationSpecific:
+		return "an MQTT client ran into a limit and was disconnected"
+	default:
+		return "an MQTT client was refused or broke the protocol"
+	}
+}
+
+func (c *conn) clientID() string {
+	if c.client == nil {
+		return ""
+	}
+	return c.client.id
+}
+
+// close closes the socket. Doing so with unread bytes resets the connection,
+// which can cost the client its last replies, so the server lingers when it is the one to hang up.
+func (c *conn) close(linger bool) {
+	_ = c.socket.SetDeadline(time.Now().Add(lingerTime))
+	if web, ok := c.stream.(*webStream); ok {
+		web.close()
+	} else if tcp, ok := c.socket.(*net.TCPConn); ok && linger && tcp.CloseWrite() == nil {
+		var discard [512]byte
+		for {
+			if _, err := tcp.Read(discard[:]); err != nil {
+				break
+			}
+		}
+	}
+	_ = c.socket.Close()
+}

@@ -1,0 +1,306 @@
+package mqtt
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"os"
+	"syscall"
+	"time"
+
+	"ferry/bridge/mqtt/packet"
+)
+
+// These end a worker's turn but not the connection. The bytes that are left
+// are handled again, after a wait in which the connection holds no worker.
+var (
+	errAgain       = errors.New("try again")
+	errBacklog     = errors.New("too many replies are waiting")
+	errHeld        = errors.New("storage refuses the next message")
+	errClientInUse = errors.New("the client's last connection has not finished")
+)
+
+// input is the reading side of a connection.
+type input struct {
+	// carry is what was read and not yet handled. It is paid for by charged
+	// bytes of Server.carried or, for one large packet, by reserved bytes of the budget.
+	carry             []byte
+	charged, reserved int
+	partial           bool // the deadline is that of an incomplete packet
+
+	onReadable func(fd uintptr) bool
+	worker     *worker // holds the bytes that onReadable read
+	filled     int
+	err        error
+	buffer     []byte // for a stream that must be read blocking
+
+	drainUntil time.Time
+	released   <-chan struct{} // goes with errClientInUse
+
+	// oneByOne finds which message of a refused batch was the cause.
+	oneByOne  bool
+	refusals  int
+	refusedAt time.Duration
+}
+
+// readPackets runs until the connection ends. It and the calls that wait for the
+// socket are kept shallow, as their frames are the stack of every idle connection.
+func (c *conn) readPackets() error {
+	for {
+		var err error
+		switch size := c.nextSize(); {
+		case size > 0 && size <= len(c.in.carry):
+			err = c.handle(<-c.server.workers, c.in.carry)
+		case size > readBufferSize || size > smallShare && c.server.carried.crowded():
+			err = c.readLarge(size)
+		case c.raw != nil:
+			err = c.readSocket()
+		default:
+			err = c.readStream()
+		}
+		if err != nil {
+			if err = c.resume(err); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+// nextSize is the size of the packet that carry starts with, or zero while that is unknown.
+// A bad header counts as complete, so that a worker refuses it.
+func (c *conn) nextSize() int {
+	h, err := packet.ParseHeader(c.in.carry)
+	switch {
+	case len(c.in.carry) == 0 || errors.Is(err, packet.ErrShort):
+		return 0
+	case err != nil || h.Size > c.sizeLimit():
+		return len(c.in.carry)
+	}
+	return h.Size
+}
+
+func (c *conn) sizeLimit() int {
+	if c.session == nil {
+		return maxConnectSize
+	}
+	return c.server.maxPacket
+}
+
+// handle has w handle data and gives w back.
+func (c *conn) handle(w *worker, data []byte) error {
+	err := w.run(c, data)
+	c.server.workers <- w
+	return err
+}
+
+// keep makes rest the carry.
+func (c *conn) keep(rest []byte) {
+	in, s := &c.in, c.server
+	if len(rest) > 0 && len(in.carry) > 0 && &rest[len(rest)-1] == &in.carry[len(in.carry)-1] {
+		in.carry = rest
+		return
+	}
+	if len(rest) != in.charged {
+		s.carried.force(len(rest) - in.charged)
+	}
+	if in.reserved > 0 {
+		s.broker.Budget().Release(in.reserved)
+		s.large.Release(int64(in.reserved))
+	}
+	in.carry, in.charged, in.reserved = nil, len(rest), 0
+	if len(rest) > 0 {
+		in.carry = bytes.Clone(rest)
+	}
+}
+
+// setDeadline starts the time for the next packet, or for the rest of an incomplete one.
+func (c *conn) setDeadline(progressed bool) {
+	if c.session == nil {
+		return // the time to CONNECT runs on
+	}
+	now := c.server.clock.Mono()
+	switch {
+	case len(c.in.carry) > 0 && (progressed || !c.in.partial):
+		c.deadline.Store(int64(now + packetTimeout))
+	case progressed && c.keepAlive > 0:
+		c.deadline.Store(int64(now + c.keepAlive*3/2))
+	case progressed:
+		c.deadline.Store(0)
+	}
+	c.in.partial = len(c.in.carry) > 0
+}
+
+// markBusy suspends the deadline while the server is the one to keep the client waiting.
+func (c *conn) markBusy() {
+	if c.nextBeat.Load() == 0 {
+		c.nextBeat.Store(int64(c.server.clock.Mono() + c.beatEvery))
+	}
+}
+
+// beforeRead gives a stopped connection a moment to deliver what it has sent.
+func (c *conn) beforeRead() error {
+	c.nextBeat.Store(0)
+	if !c.stopped.Load() {
+		return nil
+	}
+	now := time.Now()
+	if c.in.drainUntil.IsZero() {
+		c.in.drainUntil = now.Add(drainLimit)
+	}
+	if now.After(c.in.drainUntil) {
+		return c.stopCause()
+	}
+	return c.socket.SetReadDeadline(now.Add(drainQuiet))
+}
+
+// readSocket waits for bytes without a buffer, and reads them into a worker's.
+func (c *conn) readSocket() error {
+	if err := c.beforeRead(); err != nil {
+		return err
+	}
+	if err := c.raw.Read(c.in.onReadable); err != nil {
+		if errors.Is(err, os.ErrDeadlineExceeded) && c.in.drainUntil.IsZero() {
+			return nil // stop's deadline may have passed before this goroutine got to look
+		}
+		return err
+	}
+	w := c.in.worker
+	if w == nil {
+		return c.in.err
+	}
+	c.in.worker = nil
+	return c.handle(w, w.buffer[:c.in.filled])
+}
+
+func (c *conn) onReadable(fd uintptr) (done bool) {
+	c.markBusy()
+	w := <-c.server.workers
+	carried := len(c.in.carry)
+	room := w.buffer[carried:]
+	if c.server.carried.crowded() {
+		room = room[:min(len(room), smallShare)]
+	}
+	n, err := readNow(fd, room)
+	if n > 0 {
+		c.in.worker, c.in.filled = w, copy(w.buffer, c.in.carry)+n
+		return true
+	}
+	c.server.workers <- w
+	c.nextBeat.Store(0)
+	if c.in.err = err; err == nil {
+		c.in.err = io.EOF
+	}
+	return err != syscall.EAGAIN //nolint:errorlint // readNow returns a bare Errno
+}
+
+func (c *conn) readStream() error {
+	if err := c.beforeRead(); err != nil {
+		return err
+	}
+	if c.in.buffer == nil {
+		c.in.buffer = make([]byte, 2*smallShare)
+	}
+	n, err := c.stream.Read(c.in.buffer[:min(len(c.in.buffer), readBufferSize-len(c.in.carry))])
+	if n == 0 {
+		return err
+	}
+	c.markBusy()
+	w := <-c.server.workers
+	return c.handle(w, append(append(w.buffer[:0], c.in.carry...), c.in.buffer[:n]...))
+}
+
+// readLarge reserves memory for a whole packet and reads the rest of it into the carry.
+func (c *conn) readLarge(size int) error {
+	if err := c.reserve(size); err != nil {
+		return err
+	}
+	whole := make([]byte, size)
+	filled := copy(whole, c.in.carry)
+	c.keep(nil)
+	c.in.carry, c.in.reserved = whole, size
+	if c.session != nil {
+		c.deadline.Store(int64(c.server.clock.Mono() + packetTimeout + time.Duration(size/slowestLink)*time.Second))
+	}
+	for filled < size {
+		if err := c.beforeRead(); err != nil {
+			return err
+		}
+		n, err := c.stream.Read(whole[filled:])
+		if filled += n; err != nil && filled < size {
+			return err
+		}
+	}
+	c.markBusy()
+	return nil
+}
+
+func (c *conn) reserve(size int) error {
+	large, budget := c.server.large, c.server.broker.Budget()
+	ctx, cancel := c.waitContext()
+	defer cancel()
+	if !large.TryAcquire(int64(size)) {
+		if err := large.Acquire(ctx, int64(size)); err != nil {
+			return err
+		}
+	}
+	if !budget.TryReserve(size) {
+		if err := budget.Reserve(ctx, size); err != nil {
+			large.Release(int64(size))
+			return err
+		}
+	}
+	return nil
+}
+
+// resume waits out whatever ended a worker's turn. It returns an error if the connection is over.
+func (c *conn) resume(err error) error {
+	if errors.Is(err, errAgain) {
+		return nil
+	}
+	ctx, cancel := c.waitContext()
+	defer cancel()
+	defer c.setDeadline(true) // the wait was not the client's
+	switch {
+	case errors.Is(err, errBacklog):
+		return c.awaitOutput(ctx, maxReplyBacklog/2)
+	case errors.Is(err, errHeld):
+		return c.awaitStorage(ctx)
+	case errors.Is(err, errClientInUse):
+		select {
+		case <-c.in.released:
+		case <-ctx.Done():
+		}
+		return ctx.Err()
+	}
+	return err
+}
+
+// awaitStorage returns when another try is worthwhile. Storage may refuse one topic
+// only, and a QoS 0 message has a time limit, so it neither trusts nor waits out WaitWritable.
+func (c *conn) awaitStorage(ctx context.Context) error {
+	pause := time.NewTimer(min(5*time.Millisecond<<min(c.in.refusals, 8), time.Second))
+	defer pause.Stop()
+	limited, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	_ = c.server.broker.WaitWritable(limited) // the next append reports any error
+	select {
+	case <-pause.C:
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}
+
+// setRefused notes whether storage refused the connection's latest message.
+func (c *conn) setRefused(refused bool) {
+	switch {
+	case refused && c.in.refusals == 0:
+		c.in.refusals, c.in.refusedAt = 1, c.server.clock.Mono()
+		c.server.counters.held.Add(1)
+	case refused:
+		c.in.refusals = min(c.in.refusals+1, 100)
+	case c.in.refusals > 0:
+		c.in.refusals = 0
+		c.server.counters.held.Add(-1)
+	}
+}

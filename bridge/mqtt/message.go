@@ -1,0 +1,130 @@
+package mqtt
+
+import (
+	"encoding/binary"
+	"sync/atomic"
+	"time"
+
+	"ferry/bridge/mqtt/packet"
+)
+
+// messageOverhead is about what a message takes in memory beside its bytes.
+const messageOverhead = 160
+
+// content is a message as subscribers get it.
+type content struct {
+	Topic, Payload []byte
+	Properties     packet.Properties
+	QoS            byte
+	Retain         bool
+	// expiresAt is in the broker's uptime; zero for never.
+	expiresAt time.Duration
+}
+
+// forwardable leaves out of p what concerns only the way in.
+func (s *Server) forwardable(p *packet.Publish) content {
+	m := content{Topic: p.Topic, Payload: p.Payload, QoS: p.QoS, Retain: p.Retain}
+	if len(p.Properties) > 0 {
+		m.Properties = make(packet.Properties, 0, len(p.Properties)).WithForwarded(p.Properties)
+		if interval, ok := p.Properties.Number(packet.MessageExpiry); ok {
+			m.expiresAt = max(s.broker.Uptime()+seconds(interval), time.Millisecond)
+		}
+	}
+	return m
+}
+
+func seconds(n uint32) time.Duration { return time.Duration(n) * time.Second }
+
+func (m *content) size() int { return len(m.Topic) + len(m.Properties) + len(m.Payload) }
+
+// appendMessage appends the stored form of m.
+func appendMessage(dst []byte, m content) []byte {
+	flags := m.QoS
+	if m.Retain {
+		flags |= storedRetain
+	}
+	dst = binary.AppendUvarint(append(dst, formatVersion, flags), uint64(m.expiresAt.Milliseconds()))
+	return append(appendField(appendField(dst, m.Topic), m.Properties), m.Payload...)
+}
+
+// decodeMessage reads what appendMessage wrote. The result points into data.
+func decodeMessage(data []byte) (m content, ok bool) {
+	f := fields{rest: data}
+	version, flags := f.byte(), f.byte()
+	m = content{QoS: flags & storedQoS, Retain: flags&storedRetain != 0}
+	m.expiresAt = time.Duration(f.number()) * time.Millisecond
+	m.Topic, m.Properties = f.bytes(), f.bytes()
+	m.Payload = f.rest
+	return m, !f.failed && version == formatVersion && m.QoS <= 2 && len(m.Topic) > 0
+}
+
+// message is one copy in memory, shared by all who wait to send it.
+type message struct {
+	content
+	references atomic.Int32
+}
+
+// newMessage copies m and holds one reference, or returns nil if q has no room.
+func newMessage(q *quota, m content) *message {
+	if !q.take(m.size() + messageOverhead) {
+		return nil
+	}
+	data := append(append(append(make([]byte, 0, m.size()), m.Topic...), m.Properties...), m.Payload...)
+	topicEnd, payloadStart := len(m.Topic), len(m.Topic)+len(m.Properties)
+	m.Topic, m.Properties, m.Payload = data[:topicEnd], data[topicEnd:payloadStart], data[payloadStart:]
+	shared := &message{content: m}
+	shared.references.Store(1)
+	return shared
+}
+
+func (m *message) release(q *quota) {
+	if m.references.Add(-1) == 0 {
+		q.release(m.size() + messageOverhead)
+	}
+}
+
+// Stored values begin with formatVersion, unless they are JSON.
+const (
+	formatVersion = 1
+	storedQoS     = 0x03
+	storedRetain  = 0x04
+)
+
+func appendField(dst, field []byte) []byte {
+	return append(binary.AppendUvarint(dst, uint64(len(field))), field...)
+}
+
+// fields reads a stored value. Once it has failed, everything reads as zero.
+type fields struct {
+	rest   []byte
+	failed bool
+}
+
+func (f *fields) take(n uint64) []byte {
+	if n > uint64(len(f.rest)) {
+		f.rest, f.failed = nil, true
+		return nil
+	}
+	field := f.rest[:n:n]
+	f.rest = f.rest[n:]
+	return field
+}
+
+func (f *fields) byte() byte {
+	if b := f.take(1); len(b) == 1 {
+		return b[0]
+	}
+	return 0
+}
+
+func (f *fields) number() uint64 {
+	n, size := binary.Uvarint(f.rest)
+	if size <= 0 {
+		f.rest, f.failed = nil, true
+		return 0
+	}
+	f.rest = f.rest[size:]
+	return n
+}
+
+func (f *fields) bytes() []byte { return f.take(f.number()) }

@@ -1,0 +1,145 @@
+package mqtt
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"ferry/bridge/mqtt/packet"
+	"ferry/broker"
+	"ferry/storage/state"
+)
+
+// The keys in the broker's state. Names from clients appear in them only as digests.
+const (
+	sessionPrefix  = "mqtt/session/" // + number + "/" + one of the parts below
+	willPrefix     = "mqtt/will/"
+	retainedPrefix = "mqtt/retained/"
+	partPrefix     = "mqtt/part/"
+
+	// A session's parts, in key order.
+	headPart         = "head"
+	progressPart     = "progress"
+	receivedPart     = "received"
+	subscriptionPart = "subscription/"
+)
+
+// opOverhead is a generous bound on what an op adds to a write beside its key and value.
+const opOverhead = 32
+
+// Stored times are milliseconds of the broker's uptime.
+type storedHead struct {
+	ClientID string `json:"client_id"`
+	Expiry   uint32 `json:"expiry"`
+	EndsAt   int64  `json:"ends_at,omitempty"`
+	LeftAt   int64  `json:"left_at,omitempty"`
+}
+
+type storedProgress struct {
+	Read    uint64         `json:"read"`
+	Sent    uint64         `json:"sent"`
+	End     uint64         `json:"end"`
+	Flights []storedFlight `json:"flights,omitempty"`
+}
+
+type storedFlight struct {
+	ID       uint16 `json:"id"`
+	QoS      byte   `json:"qos"`
+	Sequence uint64 `json:"sequence,omitempty"`
+	Released bool   `json:"released,omitempty"`
+}
+
+type storedSubscription struct {
+	Filter     string         `json:"filter"`
+	Options    packet.Options `json:"options"`
+	Identifier uint32         `json:"identifier,omitempty"`
+}
+
+// storedTime gives zero for never.
+func storedTime(at time.Duration) int64 {
+	if at == never {
+		return 0
+	}
+	return max(at.Milliseconds(), 1)
+}
+
+func restoredTime(ms int64) time.Duration {
+	if ms == 0 {
+		return never
+	}
+	return time.Duration(ms) * time.Millisecond
+}
+
+func digest(name string) string {
+	sum := sha256.Sum256([]byte(name))
+	return hex.EncodeToString(sum[:16])
+}
+
+func (s *session) key(part string) string {
+	return fmt.Sprintf("%s%016x/%s", sessionPrefix, s.number, part)
+}
+
+func (s *session) op(part string, value any) state.Op {
+	encoded, _ := json.Marshal(value) // of plain structs, which cannot fail
+	return state.Op{Key: s.key(part), Value: encoded}
+}
+
+func (s *session) headOp() state.Op {
+	return s.op(headPart, storedHead{s.clientID, s.expiry, storedTime(s.endsAt), s.leftAt.Milliseconds()})
+}
+
+func (s *session) receivedOp() state.Op { return s.op(receivedPart, s.received.runs) }
+
+// subscriptionOp stores the named subscription, or deletes it if the session has none such.
+func (s *session) subscriptionOp(name string) state.Op {
+	part := subscriptionPart + digest(name)
+	if sub := s.subscriptions[name]; sub != nil {
+		return s.op(part, storedSubscription{name, sub.options, sub.identifier})
+	}
+	return state.Op{Key: s.key(part)}
+}
+
+// progressOp must be written before Server.writes is let go, or it could undo a later one.
+func (s *session) progressOp() state.Op {
+	s.mu.Lock()
+	log := s.rewound()
+	progress := storedProgress{Read: log.read, Sent: log.sent, End: log.end}
+	for _, f := range s.flights {
+		progress.Flights = append(progress.Flights, storedFlight{f.id, f.qos, f.sequence, f.released})
+	}
+	s.mu.Unlock()
+	return s.op(progressPart, progress)
+}
+
+func (s *Server) write(ops ...state.Op) (*broker.Commit, error) {
+	if len(ops) == 0 {
+		return nil, nil
+	}
+	s.writes.Lock()
+	defer s.writes.Unlock()
+	return s.writeLocked(ops)
+}
+
+// writeLocked writes ops in order, in as many steps as their size takes, and returns the last commit, if any.
+func (s *Server) writeLocked(ops []state.Op) (commit *broker.Commit, err error) {
+	store := s.broker.State()
+	for len(ops) > 0 {
+		count, size := 0, 0
+		for ; count < len(ops); count++ {
+			if size += len(ops[count].Key) + len(ops[count].Value) + opOverhead; count > 0 && size > store.MaxWrite() {
+				break
+			}
+		}
+		if commit, err = store.Write(s.ctx, ops[:count]...); err != nil {
+			if isClosed(err) {
+				return nil, errShuttingDown
+			}
+			s.log.warn("cannot store MQTT state", "error", err)
+			return nil, packet.Errorf(packet.UnspecifiedError, "the server cannot store its state")
+		}
+		ops = ops[count:]
+	}
+	return commit, nil
+}
