@@ -34,6 +34,15 @@ func (c *connections) track(conn net.Conn, state http.ConnState) {
 	}
 }
 
+// closeWaiting spares a stop from waiting on clients that have asked for nothing.
+func (c *connections) closeWaiting() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, conn := range c.waiting {
+		_ = conn.Close()
+	}
+}
+
 func remove(list *[]net.Conn, conn net.Conn) bool {
 	i := slices.Index(*list, conn)
 	if i >= 0 {

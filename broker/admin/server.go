@@ -89,6 +89,7 @@ func (s *Server) Close() {
 	s.mu.Lock()
 	servers := s.servers
 	s.mu.Unlock()
+	s.connections.closeWaiting()
 	ctx, cancel := context.WithTimeout(context.Background(), stopTimeout)
 	defer cancel()
 	for _, server := range servers {

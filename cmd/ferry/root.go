@@ -28,6 +28,8 @@ and carries it to a central Kafka cluster whenever the link allows.`,
 	root.AddCommand(newCheckCommand())
 	root.AddCommand(newRouteCommand())
 	root.AddCommand(newMirrorsCommand())
+	root.AddCommand(newStatusCommand())
+	root.AddCommand(newDemoCommand())
 	root.AddCommand(newVersionCommand())
 	return root
 }
