@@ -23,7 +23,7 @@ const (
 	maxNameBytes       = 255 // a group id, a protocol type, a protocol name
 	maxProtocols       = 32  // of one member
 	maxMembersInAGroup = 1000
-	maxOwnRetention    = 100 * 365 * 24 * time.Hour // keeps sums of times from overflowing
+	maxRetention       = 100 * 365 * 24 * time.Hour // keeps sums of times from overflowing
 )
 
 // tally counts what all groups hold together. It is also the form of the limits on that.

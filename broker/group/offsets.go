@@ -60,7 +60,7 @@ func (m *machine) commit(req CommitRequest, locate locator, cheap bool) []error 
 			}
 			if errs[i] = groupErr; g != nil {
 				o.Topic = name
-				errs[i] = m.setOffset(g, id, o, min(max(req.Retention, 0), maxOwnRetention), cheap)
+				errs[i] = m.setOffset(g, id, o, min(max(req.Retention, 0), maxRetention), cheap)
 			}
 		}
 	}

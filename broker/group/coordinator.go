@@ -1,0 +1,191 @@
+package group
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"ferry/broker"
+)
+
+const logInterval = 10 * time.Second
+
+// Options configure a Coordinator.
+type Options struct {
+	Logger *slog.Logger
+	// OffsetsRetention is the running time for which unused offsets are kept. Zero means 7 days.
+	OffsetsRetention time.Duration
+	// InitialRebalanceDelay is how long an empty group waits for more members before it assigns.
+	InitialRebalanceDelay time.Duration
+}
+
+// Coordinator serves every group of a broker. It is safe for concurrent use.
+type Coordinator struct {
+	broker *broker.Broker
+	log    *slog.Logger
+
+	mu       sync.Mutex // never held while waiting for the disk
+	machine  *machine
+	timer    *time.Timer
+	armedFor time.Duration
+	closed   bool
+
+	changed chan struct{}  // there is something to store
+	writing chan struct{}  // held from taking changes to writing them, which keeps them in order
+	last    *broker.Commit // holds the newest write; guarded by writing
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+// Open loads the stored groups. Their members have one session timeout to show that they are still there.
+func Open(b *broker.Broker, opts Options) (*Coordinator, error) {
+	c := &Coordinator{
+		broker: b, log: cmp.Or(opts.Logger, slog.Default()), armedFor: never,
+		changed: make(chan struct{}, 1), writing: make(chan struct{}, 1),
+	}
+	c.machine = newMachine(c.settings(opts), b.Uptime())
+	if err := c.load(); err != nil {
+		return nil, fmt.Errorf("loading consumer groups: %w", err)
+	}
+	c.timer = time.AfterFunc(never, func() { c.step(func(*machine) { c.armedFor = never }) })
+	c.timer.Stop()
+
+	topicsChanged := make(chan struct{}, 1)
+	unsubscribe := b.NotifyTopics(topicsChanged)
+	var ctx context.Context
+	ctx, c.stop = context.WithCancel(context.Background())
+	c.running.Go(func() {
+		defer unsubscribe()
+		c.run(ctx, topicsChanged)
+	})
+	c.step(func(m *machine) { m.dropDeletedTopics(c.locate) })
+	return c, nil
+}
+
+func (c *Coordinator) settings(opts Options) settings {
+	mayWarn, mayInform := throttle(1), throttle(20)
+	return settings{
+		limits:         limitsFor(c.broker.Budget().Size()),
+		retention:      min(cmp.Or(opts.OffsetsRetention, defaultRetention), maxRetention),
+		initialDelay:   opts.InitialRebalanceDelay,
+		maxRecordBytes: c.broker.State().MaxWrite() / 2,
+		newID:          newUUID,
+		refused: func(group, limit string) {
+			if mayWarn() {
+				c.log.Warn("refused a consumer group's request at a limit; delete unused groups or raise memory_limit",
+					"group", group, "limit", limit)
+			}
+		},
+		rebalancing: func(group, member, reason string) {
+			if mayInform() {
+				c.log.Info("consumer group is rebalancing", "group", group, "member", member, "reason", reason)
+			}
+		},
+	}
+}
+
+// throttle returns a function that says yes at most n times in each logInterval.
+func throttle(n int) func() bool {
+	var since time.Time
+	var used int
+	return func() bool {
+		if time.Since(since) >= logInterval {
+			since, used = time.Now(), 0
+		}
+		used = min(used+1, n+1)
+		return used <= n
+	}
+}
+
+func newUUID() string {
+	var id [16]byte
+	_, _ = rand.Read(id[:]) // never fails
+	id[6], id[8] = id[6]&0x0f|0x40, id[8]&0x3f|0x80
+	return fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
+}
+
+// step runs fn on the machine at the present time, then arranges for what follows from it.
+func (c *Coordinator) step(fn func(*machine)) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	m := c.machine
+	m.advance(c.broker.Uptime())
+	fn(m)
+	m.advance(m.now)
+	if len(m.unsaved) > 0 {
+		select {
+		case c.changed <- struct{}{}:
+		default:
+		}
+	}
+	if m.wake == never || c.closed {
+		c.timer.Stop()
+	} else if m.wake != c.armedFor {
+		c.timer.Reset(m.wake - m.now)
+	}
+	c.armedFor = m.wake
+}
+
+func (c *Coordinator) locate(name string, partition int32) (partitionID, string, bool) {
+	topic := c.broker.Topic(name)
+	if topic == nil || topic.Partition(partition) == nil {
+		return partitionID{}, "", false
+	}
+	return partitionID{topic.ID(), partition}, topic.Name(), true
+}
+
+// Close stores what is still only in memory. Call it after the last request and before closing the broker.
+func (c *Coordinator) Close() {
+	c.stop()
+	c.running.Wait()
+	c.step(func(m *machine) {
+		c.closed = true
+		m.saveRenewals()
+	})
+	// Closing the broker commits the write, so there is nothing to wait for.
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	_, _ = c.write(ctx)
+}
+
+// Status counts what the coordinator holds.
+type Status struct {
+	Groups  int `json:"groups"`
+	Members int `json:"members"`
+	Offsets int `json:"offsets"`
+}
+
+// Status leaves out the mirrors' groups.
+func (c *Coordinator) Status() (status Status) {
+	c.step(func(m *machine) { status = Status{m.held.groups, m.held.members, m.held.offsets} })
+	return status
+}
+
+// List returns all groups, by id.
+func (c *Coordinator) List() []Summary {
+	var groups []Summary
+	for _, hold := range c.broker.Holds() {
+		groups = append(groups, mirrorSummary(hold))
+	}
+	c.step(func(m *machine) {
+		for _, g := range m.groups {
+			groups = append(groups, g.summary())
+		}
+	})
+	slices.SortFunc(groups, func(a, b Summary) int { return cmp.Compare(a.ID, b.ID) })
+	return groups
+}
+
+// Describe gives a group that does not exist as Dead.
+func (c *Coordinator) Describe(id string) (d Description) {
+	if hold := c.mirror(id); hold != nil {
+		return Description{Summary: mirrorSummary(hold)}
+	}
+	c.step(func(m *machine) { d = m.describe(id) })
+	return d
+}

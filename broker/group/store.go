@@ -1,0 +1,141 @@
+package group
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"ferry/broker"
+	"ferry/storage"
+	"ferry/storage/state"
+)
+
+const (
+	// storeTimeout is Kafka's offsets.commit.timeout.ms.
+	storeTimeout = 5 * time.Second
+	retryDelay   = time.Second
+)
+
+func (c *Coordinator) load() error {
+	topicName := func(id [16]byte) (string, bool) {
+		if topic := c.broker.TopicByID(id); topic != nil {
+			return topic.Name(), true
+		}
+		return "", false
+	}
+	mayLog := throttle(5)
+	return c.broker.State().Scan(keyPrefix, func(key string, value []byte) error {
+		if err := c.machine.load(key, value, topicName); err != nil && mayLog() {
+			c.log.Error("dropped an unreadable entry of a consumer group", "key", key, "error", err)
+		}
+		return nil
+	})
+}
+
+// run stores the changes that no client waits for.
+func (c *Coordinator) run(ctx context.Context, topicsChanged <-chan struct{}) {
+	var retry <-chan time.Time
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-topicsChanged:
+			c.step(func(m *machine) { m.dropDeletedTopics(c.locate) })
+		case <-c.changed:
+		case <-retry:
+		}
+		if _, err := c.write(ctx); err != nil {
+			retry = time.After(retryDelay)
+		}
+	}
+}
+
+// store waits until every change so far is durable. Without a pacer it hurries.
+func (c *Coordinator) store(ctx context.Context, pacer *broker.Pacer) error {
+	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
+	defer cancel()
+	commit, err := c.write(ctx)
+	if err == nil && commit != nil {
+		err = await(ctx, commit, pacer)
+	}
+	if err != nil {
+		return kerr.CoordinatorNotAvailable // which every client retries
+	}
+	return nil
+}
+
+func await(ctx context.Context, commit *broker.Commit, pacer *broker.Pacer) error {
+	if pacer != nil {
+		defer pacer.Acked()
+	}
+	select {
+	case <-commit.Done():
+		return commit.Err()
+	default:
+	}
+	if pacer != nil {
+		pacer.Sent(commit, 1)
+	} else {
+		commit.Hurry(1)
+	}
+	return commit.Wait(ctx)
+}
+
+// write hands the unsaved changes to the broker. It returns the commit that
+// holds the newest change ever written, or nil if there was none.
+func (c *Coordinator) write(ctx context.Context) (*broker.Commit, error) {
+	select {
+	case c.writing <- struct{}{}:
+		defer func() { <-c.writing }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	for ops := c.takeUnsaved(); len(ops) > 0; {
+		n := fitting(ops, c.broker.State().MaxWrite())
+		commit, err := c.broker.State().Write(ctx, ops[:n]...)
+		if err != nil {
+			c.putBack(ops)
+			return nil, err
+		}
+		c.last, ops = commit, ops[n:]
+	}
+	return c.last, nil
+}
+
+func (c *Coordinator) takeUnsaved() []state.Op {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	unsaved := c.machine.unsaved
+	if len(unsaved) == 0 {
+		return nil
+	}
+	c.machine.unsaved = map[string][]byte{}
+	ops := make([]state.Op, 0, len(unsaved))
+	for _, key := range slices.Sorted(maps.Keys(unsaved)) {
+		ops = append(ops, state.Op{Key: key, Value: unsaved[key]})
+	}
+	return ops
+}
+
+func (c *Coordinator) putBack(ops []state.Op) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, op := range ops {
+		if _, newer := c.machine.unsaved[op.Key]; !newer {
+			c.machine.unsaved[op.Key] = op.Value
+		}
+	}
+}
+
+// fitting counts the leading ops that fit in one write, which is at least one.
+func fitting(ops []state.Op, room int) int {
+	for i, op := range ops {
+		if room -= storage.OpsSize(op); room < 0 {
+			return max(i, 1)
+		}
+	}
+	return len(ops)
+}
