@@ -30,6 +30,7 @@ and carries it to a central Kafka cluster whenever the link allows.`,
 	root.AddCommand(newMirrorsCommand())
 	root.AddCommand(newStatusCommand())
 	root.AddCommand(newDemoCommand())
+	root.AddCommand(newTopicsCommand(), newProduceCommand(), newConsumeCommand(), newGroupsCommand())
 	root.AddCommand(newVersionCommand())
 	return root
 }
