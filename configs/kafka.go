@@ -11,12 +11,16 @@ type Kafka struct {
 	MaxConnections   int           `mapstructure:"max_connections"`
 	IdleTimeout      time.Duration `mapstructure:"idle_timeout"`
 	RequestTimeout   time.Duration `mapstructure:"request_timeout"`
+
+	OffsetsRetention      time.Duration `mapstructure:"offsets_retention"`
+	InitialRebalanceDelay time.Duration `mapstructure:"initial_rebalance_delay"`
 }
 
 func defaultKafka() Kafka {
 	return Kafka{
 		Listen: []Listener{{URL: "tcp://127.0.0.1:" + kafkaPort}}, AutoCreateTopics: true,
 		MaxConnections: 512, IdleTimeout: 10 * time.Minute, RequestTimeout: 30 * time.Second,
+		OffsetsRetention: 7 * 24 * time.Hour,
 	}
 }
 
@@ -27,6 +31,12 @@ func (k *Kafka) validate(r report) {
 	}
 	if k.IdleTimeout < time.Second {
 		r.add("idle_timeout", k.IdleTimeout, "is too short; use 1s or more")
+	}
+	if k.OffsetsRetention < time.Minute {
+		r.add("offsets_retention", k.OffsetsRetention, "is too short; use 1m or more")
+	}
+	if k.InitialRebalanceDelay < 0 || k.InitialRebalanceDelay > time.Minute {
+		r.add("initial_rebalance_delay", k.InitialRebalanceDelay, "is out of range; use 0s to 1m")
 	}
 	if k.RequestTimeout < time.Second {
 		r.add("request_timeout", k.RequestTimeout, "is too short; use 1s or more")

@@ -155,7 +155,7 @@ func (c *Coordinator) Close() {
 
 // Status counts what the coordinator holds.
 type Status struct {
-	Groups  int `json:"groups"`
+	Count   int `json:"count"`
 	Members int `json:"members"`
 	Offsets int `json:"offsets"`
 }

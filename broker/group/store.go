@@ -16,7 +16,9 @@ import (
 const (
 	// storeTimeout is Kafka's offsets.commit.timeout.ms.
 	storeTimeout = 5 * time.Second
-	retryDelay   = time.Second
+	// longestRide is how long a client waits for others' commit, whatever commit_interval is.
+	longestRide = time.Second
+	retryDelay  = time.Second
 )
 
 func (c *Coordinator) load() error {
@@ -78,6 +80,7 @@ func await(ctx context.Context, commit *broker.Commit, pacer *broker.Pacer) erro
 	}
 	if pacer != nil {
 		pacer.Sent(commit, 1)
+		defer time.AfterFunc(longestRide, func() { commit.Hurry(1) }).Stop()
 	} else {
 		commit.Hurry(1)
 	}

@@ -10,6 +10,8 @@ import (
 	"syscall"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker"
 )
 
 const (
@@ -36,6 +38,8 @@ type conn struct {
 	lease lease
 	// clientID is that of the latest request, and saves copying it each time.
 	clientID string
+	// offsetPacer notices a client that commits offsets in a loop.
+	offsetPacer broker.Pacer
 }
 
 func newConn(s *Server, nc net.Conn, advertised address) *conn {

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"ferry/broker"
+	"ferry/broker/group"
 )
 
 // Defaults of Options.
@@ -38,11 +39,14 @@ type Options struct {
 	IdleTimeout time.Duration
 	// RequestTimeout closes a connection that stalls inside a request or a response.
 	RequestTimeout time.Duration
+	// Groups configures the coordinator, whose logger is by default the server's.
+	Groups group.Options
 }
 
 // Server answers Kafka clients on any number of listeners.
 type Server struct {
 	broker *broker.Broker
+	groups *group.Coordinator
 	log    *slog.Logger
 	opts   Options
 
@@ -76,6 +80,11 @@ func New(b *broker.Broker, opts Options) (*Server, error) {
 		queue:  newQueue(b.Budget(), b.MaxMessageBytes()),
 		unsent: newLedger(b.Budget().Size() / 4),
 		conns:  make(map[*conn]struct{}),
+	}
+	opts.Groups.Logger = cmp.Or(opts.Groups.Logger, s.log)
+	var err error
+	if s.groups, err = group.Open(b, opts.Groups); err != nil {
+		return nil, err
 	}
 	for i := range apis {
 		s.apis[apis[i].key.Int16()] = &apis[i]
@@ -183,6 +192,7 @@ func (s *Server) Close() {
 	s.running.Wait()
 	grace.Stop()
 	s.abort()
+	s.groups.Close()
 }
 
 func (s *Server) eachConn(fn func(*conn)) {

@@ -4,6 +4,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"ferry/broker/group"
 )
 
 // Status is the listener's section of the gateway's status. Counts are since the start.
@@ -26,6 +28,8 @@ type Status struct {
 	ProducedBytes   int64 `json:"produced_bytes"`
 	RefusedBatches  int64 `json:"refused_batches"`
 	FetchedBytes    int64 `json:"fetched_bytes"`
+
+	Groups group.Status `json:"groups"`
 }
 
 type counters struct {
@@ -51,6 +55,7 @@ func (s *Server) Status() Status {
 		ProducedBytes:      s.counters.producedBytes.Load(),
 		RefusedBatches:     s.counters.refusedBatches.Load(),
 		FetchedBytes:       s.counters.fetchedBytes.Load(),
+		Groups:             s.groups.Status(),
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 
+	"ferry/broker/group"
 	"ferry/broker/kafka"
 )
 
@@ -19,6 +20,7 @@ func (g *gateway) startKafka(context.Context) error {
 		MaxConnections:   config.MaxConnections,
 		IdleTimeout:      config.IdleTimeout,
 		RequestTimeout:   config.RequestTimeout,
+		Groups:           group.Options{OffsetsRetention: config.OffsetsRetention, InitialRebalanceDelay: config.InitialRebalanceDelay},
 	})
 	if err != nil {
 		return fmt.Errorf("kafka: %w", err)

@@ -1,0 +1,14 @@
+package kafka
+
+import (
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker/group"
+)
+
+func (s *Server) heartbeat(_ *request, req *kmsg.HeartbeatRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.HeartbeatResponse)
+	who := group.Identity{MemberID: req.MemberID, InstanceID: req.InstanceID}
+	resp.ErrorCode = groupErrorCode(s.groups.Heartbeat(req.Group, who, req.Generation))
+	return resp
+}

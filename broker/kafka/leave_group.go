@@ -1,0 +1,30 @@
+package kafka
+
+import (
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker/group"
+)
+
+// leaveGroup removes one member, or from v3 a list of them.
+func (s *Server) leaveGroup(_ *request, req *kmsg.LeaveGroupRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.LeaveGroupResponse)
+	var leaving []group.Identity
+	if req.Version < 3 {
+		leaving = append(leaving, group.Identity{MemberID: req.MemberID})
+	}
+	for _, member := range req.Members {
+		leaving = append(leaving, group.Identity{MemberID: member.MemberID, InstanceID: member.InstanceID})
+	}
+	errs, err := s.groups.Leave(req.Group, leaving)
+	if err == nil && req.Version < 3 {
+		err = errs[0]
+	}
+	resp.ErrorCode = groupErrorCode(err)
+	for i, err := range errs {
+		resp.Members = append(resp.Members, kmsg.LeaveGroupResponseMember{
+			MemberID: leaving[i].MemberID, InstanceID: leaving[i].InstanceID, ErrorCode: groupErrorCode(err),
+		})
+	}
+	return resp
+}

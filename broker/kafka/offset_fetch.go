@@ -1,0 +1,87 @@
+package kafka
+
+import (
+	"slices"
+
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker/group"
+)
+
+type fetchedTopic = kmsg.OffsetFetchResponseGroupTopic
+
+// offsetFetch gives -1 for what was never committed. Null topics, from v2, mean all. v8 asks about many groups.
+func (s *Server) offsetFetch(_ *request, req *kmsg.OffsetFetchRequest) kmsg.Response {
+	resp := req.ResponseKind().(*kmsg.OffsetFetchResponse)
+	if req.Version < 8 {
+		resp.Topics = s.fetchOneGroup(req)
+		return resp
+	}
+	first := firstTimes[string]()
+	for _, asked := range req.Groups {
+		if first(asked.Group) {
+			resp.Groups = append(resp.Groups, kmsg.OffsetFetchResponseGroup{Group: asked.Group, Topics: s.fetchOffsets(asked.Group, asked.Topics)})
+		}
+	}
+	return resp
+}
+
+// fetchOneGroup translates the layout before v8, which differs only in its type names.
+func (s *Server) fetchOneGroup(req *kmsg.OffsetFetchRequest) []kmsg.OffsetFetchResponseTopic {
+	var asked []kmsg.OffsetFetchRequestGroupTopic
+	if req.Topics != nil || req.Version < 2 {
+		asked = make([]kmsg.OffsetFetchRequestGroupTopic, len(req.Topics))
+	}
+	for i, topic := range req.Topics {
+		asked[i].Topic, asked[i].Partitions = topic.Topic, topic.Partitions
+	}
+	var topics []kmsg.OffsetFetchResponseTopic
+	for _, topic := range s.fetchOffsets(req.Group, asked) {
+		answer := kmsg.OffsetFetchResponseTopic{Topic: topic.Topic}
+		for _, p := range topic.Partitions {
+			answer.Partitions = append(answer.Partitions, kmsg.OffsetFetchResponseTopicPartition(p))
+		}
+		topics = append(topics, answer)
+	}
+	return topics
+}
+
+func (s *Server) fetchOffsets(groupID string, asked []kmsg.OffsetFetchRequestGroupTopic) []fetchedTopic {
+	committed := s.groups.Fetch(groupID)
+	if asked == nil {
+		return allOffsets(committed)
+	}
+	topics := make([]fetchedTopic, len(asked))
+	first := firstTimes[int]()
+	for i, topic := range asked {
+		topics[i].Topic = topic.Topic
+		for _, partition := range topic.Partitions {
+			offset := group.Offset{Topic: topic.Topic, Partition: partition, Offset: -1, LeaderEpoch: -1}
+			if at, found := slices.BinarySearchFunc(committed, offset, group.Offset.Compare); found {
+				if offset = committed[at]; offset.Metadata != "" && !first(at) {
+					continue
+				}
+			}
+			topics[i].Partitions = append(topics[i].Partitions, fetchedOffset(offset))
+		}
+	}
+	return topics
+}
+
+func allOffsets(committed []group.Offset) []fetchedTopic {
+	var topics []fetchedTopic
+	for _, offset := range committed {
+		if len(topics) == 0 || topics[len(topics)-1].Topic != offset.Topic {
+			topics = append(topics, fetchedTopic{Topic: offset.Topic})
+		}
+		last := &topics[len(topics)-1]
+		last.Partitions = append(last.Partitions, fetchedOffset(offset))
+	}
+	return topics
+}
+
+func fetchedOffset(o group.Offset) kmsg.OffsetFetchResponseGroupTopicPartition {
+	return kmsg.OffsetFetchResponseGroupTopicPartition{
+		Partition: o.Partition, Offset: o.Offset, LeaderEpoch: o.LeaderEpoch, Metadata: new(o.Metadata),
+	}
+}
