@@ -91,9 +91,11 @@ func (s *Server) alter(ctx context.Context, a alteration) error {
 		known[defaultName(info.Name)] = info
 	}
 	if a.validateOnly {
-		return dryRun(s.broker.Defaults(), change, s.broker.CheckDefaults)
+		err = dryRun(s.broker.Defaults(), change, s.broker.CheckDefaults)
+	} else {
+		err = s.broker.AlterDefaults(ctx, change)
 	}
-	return s.broker.AlterDefaults(ctx, change)
+	return recode(err, broker.ErrInvalidSetting, kerr.InvalidRequest)
 }
 
 func dryRun(settings map[string]string, change, check func(map[string]string) error) error {

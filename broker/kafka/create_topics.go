@@ -39,7 +39,7 @@ func (s *Server) createTopic(ctx context.Context, want kmsg.CreateTopicsRequestT
 		return err
 	}
 	if err := s.broker.CheckTopic(spec); err != nil {
-		return err
+		return recode(err, broker.ErrInvalidPartitions, kerr.PolicyViolation) // too many
 	}
 	if !validateOnly {
 		t, err := s.broker.CreateTopic(ctx, spec)

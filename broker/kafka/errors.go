@@ -27,6 +27,14 @@ func refuse(kind *kerr.Error, format string, args ...any) error {
 	return &refusal{kind.Code, fmt.Sprintf(format, args...)}
 }
 
+// recode gives err another code if it is the cause, where Kafka has its own for one API.
+func recode(err, cause error, kind *kerr.Error) error {
+	if errors.Is(err, cause) {
+		return refuse(kind, "%v", err)
+	}
+	return err
+}
+
 var errorCodes = []struct {
 	cause error
 	kind  *kerr.Error

@@ -27,10 +27,13 @@ func (s *Server) listOffsets(_ *request, req *kmsg.ListOffsetsRequest) kmsg.Resp
 		listed := kmsg.ListOffsetsResponseTopic{Topic: t.Topic}
 		for _, p := range t.Partitions {
 			result := kmsg.ListOffsetsResponseTopicPartition{Partition: p.Partition, Timestamp: -1, Offset: -1, LeaderEpoch: -1}
-			if mentions[topicPartition{t.Topic, p.Partition}] > 1 {
-				result.ErrorCode = kerr.InvalidRequest.Code
-			} else {
+			switch key := (topicPartition{t.Topic, p.Partition}); mentions[key] {
+			case 0: // refused already
+				continue
+			case 1:
 				result.ErrorCode = errorCode(listOffset(topic, p, req.Version, &result))
+			default:
+				result.ErrorCode, mentions[key] = kerr.InvalidRequest.Code, 0
 			}
 			listed.Partitions = append(listed.Partitions, result)
 		}
@@ -40,20 +43,21 @@ func (s *Server) listOffsets(_ *request, req *kmsg.ListOffsetsRequest) kmsg.Resp
 }
 
 func listOffset(t *broker.Topic, want kmsg.ListOffsetsRequestTopicPartition, version int16, result *kmsg.ListOffsetsResponseTopicPartition) error {
+	if want.Timestamp < maxTimestampOffset || want.Timestamp == maxTimestampOffset && version < 7 {
+		return refuse(kerr.UnsupportedVersion, "timestamp %d has no meaning in this version", want.Timestamp)
+	}
 	p, err := ledPartition(t, want.Partition, want.CurrentLeaderEpoch)
 	if err != nil {
 		return err
 	}
 	offset, timestamp := int64(-1), int64(-1)
-	switch {
-	case want.Timestamp == latestOffset:
+	switch want.Timestamp {
+	case latestOffset:
 		offset = p.HighWatermark()
-	case want.Timestamp == earliestOffset:
+	case earliestOffset:
 		offset = p.LogStart()
-	case want.Timestamp == maxTimestampOffset && version >= 7:
+	case maxTimestampOffset:
 		offset, timestamp, err = p.MaxTimestamp()
-	case want.Timestamp < 0:
-		err = refuse(kerr.UnsupportedVersion, "timestamp %d has no meaning in this version", want.Timestamp)
 	default:
 		offset, timestamp, err = p.OffsetForTime(want.Timestamp)
 	}

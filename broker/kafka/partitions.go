@@ -26,7 +26,7 @@ func ledPartition(t *broker.Topic, index, epoch int32) (*broker.Partition, error
 	switch {
 	case p == nil:
 		return nil, errNoSuchPartition
-	case epoch == anyEpoch || epoch == p.LeaderEpoch():
+	case epoch <= anyEpoch || epoch == p.LeaderEpoch():
 		return p, nil
 	case epoch < p.LeaderEpoch():
 		return nil, errFencedEpoch

@@ -22,6 +22,8 @@ const (
 
 	// batchFraming is the offset and length before a batch, which its limit leaves out.
 	batchFraming = 12
+	// atMagic is where a batch has the version of its format.
+	atMagic = 16
 	// maxProduceResponse bounds the partitions of one request, to about 7,000.
 	maxProduceResponse = 256 << 10
 	// maxExplained is how many refusals in one response come with a message.
@@ -32,6 +34,7 @@ var (
 	errAcks         = refuse(kerr.InvalidRequiredAcks, "acks must be 0, 1 or all")
 	errTransactions = refuse(kerr.TransactionalIDAuthorizationFailed, "Ferry does not serve transactions")
 	errOneBatch     = refuse(kerr.InvalidRecord, "a partition must be sent exactly one record batch")
+	errBaseOffset   = refuse(kerr.InvalidRecord, "a produced batch must have the base offset 0")
 	errEarlyZstd    = refuse(kerr.UnsupportedCompressionType, "zstd needs Produce v7 or later")
 )
 
@@ -160,7 +163,7 @@ func (p *production) appendBatch(topic *broker.Topic, index int32, size int) app
 		p.in.skip(size)
 		return appended{logStart: -1, err: err}
 	}
-	result := appended{logStart: partition.LogStart()}
+	result := appended{logStart: -1}
 	data := p.readBatch(size)
 	if result.err = p.in.err; result.err != nil {
 		return result
@@ -168,6 +171,7 @@ func (p *production) appendBatch(topic *broker.Topic, index int32, size int) app
 	if result.err = p.checkFraming(data); result.err != nil {
 		return result
 	}
+	result.logStart = partition.LogStart()
 	records := int(data.Count())
 	ctx, cancel := context.WithTimeout(p.appendCtx, minWriteWait)
 	defer cancel()
@@ -208,8 +212,12 @@ func (p *production) checkFraming(data batch.Batch) error {
 	switch {
 	case errors.Is(err, batch.ErrShort) || err == nil && size != len(data):
 		return errOneBatch
+	case errors.Is(err, batch.ErrMagic) && data[atMagic] > 1:
+		return batch.ErrCorrupt // not one of the old formats either
 	case err != nil:
 		return err
+	case data.BaseOffset() != 0:
+		return errBaseOffset
 	case data.Codec() == batch.Zstd && p.version < produceZstd:
 		return errEarlyZstd
 	}
