@@ -147,7 +147,8 @@ func (ld *logLoader) dropUnusedTail() error {
 		if _, known := ld.entries[last.base]; known || ld.files[last.base].size > 0 {
 			break
 		}
-		if len(ld.entries) == 0 && len(ld.journalled) == 0 && ld.files[ld.segments[len(ld.segments)-2].base].size == 0 {
+		unsure := ld.store.recovery.stateMissing || ld.store.recovery.JournalDamaged
+		if unsure && len(ld.entries) == 0 && len(ld.journalled) == 0 && ld.files[ld.segments[len(ld.segments)-2].base].size == 0 {
 			break // nothing else says how far the offsets had come
 		}
 		if err := ld.discard(last.base); err != nil {
