@@ -1,7 +1,6 @@
 package state
 
 import (
-	"errors"
 	"fmt"
 	"io/fs"
 	"log/slog"
@@ -27,7 +26,6 @@ type badgerDB struct {
 	dir       string
 	log       *slog.Logger
 	free      func(dir string) (int64, error)
-	temporary bool // a copy that refuses Apply and goes with Close
 	db        *badger.DB
 	allocated atomic.Int64
 
@@ -95,9 +93,6 @@ func (s *badgerDB) Apply(ops []Op) error {
 	if err != nil || len(ops) == 0 {
 		return err
 	}
-	if s.temporary {
-		return errors.New("the state was opened read-only")
-	}
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	if s.closed {
@@ -154,14 +149,11 @@ func (s *badgerDB) Close() error {
 		s.db = nil
 		// Closing writes a table. On a full or failing disk Badger is left as
 		// a kill would leave it, idle and with everything synced.
-		if s.failed || s.guard(0) != nil {
+		if db == nil || s.failed || s.guard(0) != nil {
 			return nil
 		}
 		return db.Close()
 	})
-	if s.temporary {
-		return errors.Join(err, os.RemoveAll(s.dir))
-	}
 	s.measure()
 	return err
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log/slog"
 	"os"
 	"path/filepath"
@@ -44,24 +43,34 @@ func badgerOptions(dir string, log *slog.Logger) badger.Options {
 // it. A damaged one is set aside as Dir+".damaged" and a new one begun, which
 // lost reports. A folder that is missing altogether is not reported, since it
 // looks like a first start. The caller keeps other processes out.
+//
+// On a full disk the DB can be read, and Apply gives ErrNoSpace until there is room.
 func Open(o Options) (db DB, lost bool, err error) {
 	return openGuarded(o, vfs.OS.Free)
 }
 
 func openGuarded(o Options, free func(dir string) (int64, error)) (db DB, lost bool, err error) {
 	s := &badgerDB{dir: filepath.Clean(o.Dir), log: cmp.Or(o.Logger, slog.Default()), free: free}
-	if err = s.open(); isDamage(err) {
-		s.log.Error("the state folder is damaged; setting it aside and starting a new one",
-			"dir", s.dir, "aside", s.dir+asideSuffix, "error", err)
-		lost = true
-		if err = setAside(s.dir); err == nil {
-			err = s.open()
-		}
+	db = s
+	if lost, err = s.openOrReplace(); errors.Is(err, ErrNoSpace) && !lost {
+		db, lost, err = openWaiting(s)
 	}
 	if err != nil {
 		return nil, lost, fmt.Errorf("open state in %s: %w", s.dir, err)
 	}
-	return s, lost, nil
+	return db, lost, nil
+}
+
+func (s *badgerDB) openOrReplace() (lost bool, err error) {
+	if err = s.open(); !isDamage(err) {
+		return false, err
+	}
+	s.log.Error("the state folder is damaged; setting it aside and starting a new one",
+		"dir", s.dir, "aside", s.dir+asideSuffix, "error", err)
+	if err := setAside(s.dir); err != nil {
+		return true, asNoSpace(err)
+	}
+	return true, s.open()
 }
 
 func (s *badgerDB) open() (err error) {
@@ -135,39 +144,4 @@ func setAside(dir string) error {
 		}
 	}
 	return nil
-}
-
-// OpenReadOnly opens a temporary copy of a state folder, since Badger must
-// write to recover from a crash. Apply fails. Damage is an error.
-func OpenReadOnly(dir string) (DB, error) {
-	db, err := openCopy(dir, "")
-	if vfs.IsNoSpace(err) || mentions(err, syscall.EROFS) {
-		if inMemory, retry := openCopy(dir, "/dev/shm"); retry == nil {
-			return inMemory, nil
-		}
-	}
-	if err != nil {
-		return nil, fmt.Errorf("read state in %s: %w", dir, err)
-	}
-	return db, nil
-}
-
-func openCopy(dir, tempRoot string) (DB, error) {
-	temp, err := os.MkdirTemp(tempRoot, "ferry-state-")
-	if err != nil {
-		return nil, err
-	}
-	s := &badgerDB{dir: temp, log: slog.New(slog.DiscardHandler), free: vfs.OS.Free, temporary: true}
-	if _, err = os.Stat(dir); err == nil {
-		err = os.CopyFS(temp, os.DirFS(dir))
-	} else if errors.Is(err, fs.ErrNotExist) {
-		err = nil // as for Open, a missing folder is an empty one
-	}
-	if err == nil {
-		err = s.open()
-	}
-	if err != nil {
-		return nil, errors.Join(err, os.RemoveAll(temp))
-	}
-	return s, nil
 }

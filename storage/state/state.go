@@ -3,6 +3,7 @@
 package state
 
 import (
+	"errors"
 	"fmt"
 	"log/slog"
 	"syscall"
@@ -10,7 +11,7 @@ import (
 
 const (
 	// Headroom is the most that the folder grows beyond Allocated plus the
-	// bytes of one Apply. Open and Apply want that much free on the disk.
+	// bytes of one Apply. Apply wants that much free on the disk.
 	Headroom = 4 << 20
 	// MaxKey is the length of the longest key that Apply takes.
 	MaxKey = 16 << 10
@@ -22,6 +23,9 @@ const (
 // ErrNoSpace means that the disk is too full to write state safely.
 // vfs.IsNoSpace is true of it.
 var ErrNoSpace = fmt.Errorf("too little free space for the state folder: %w", syscall.ENOSPC)
+
+// ErrDamaged means that OpenReadOnly found a folder that Open would set aside.
+var ErrDamaged = errors.New("the state folder is damaged")
 
 // Op sets a key. A nil Value deletes it; an empty one is stored.
 type Op struct {

@@ -128,9 +128,6 @@ func TestGuardRefusesAFullDiskAndRecovers(t *testing.T) {
 	var free atomic.Int64
 	probe := func(string) (int64, error) { return free.Load(), nil }
 	o := Options{Dir: stateDir(t), Logger: quiet}
-	if _, lost, err := openGuarded(o, probe); !errors.Is(err, ErrNoSpace) || !vfs.IsNoSpace(err) || lost {
-		t.Fatalf("Open on a full disk: lost %v, error %v", lost, err)
-	}
 	free.Store(Headroom + 1000)
 	db, _, err := openGuarded(o, probe)
 	must(t, err)
@@ -145,7 +142,22 @@ func TestGuardRefusesAFullDiskAndRecovers(t *testing.T) {
 	if tables, _ := filepath.Glob(o.Dir + "/*.sst"); len(tables) > 0 {
 		t.Errorf("Close wrote %v to a full disk", tables)
 	}
-	want.check(t, mustOpen(t, killedCopy(t, o.Dir)))
+
+	o.Dir = killedCopy(t, o.Dir)
+	before := contents(t, o.Dir)
+	db, lost, err := openGuarded(o, probe)
+	if err != nil || lost {
+		t.Fatalf("Open on a full disk: lost %v, error %v", lost, err)
+	}
+	want.check(t, db)
+	if err := db.Apply([]Op{{"k", nil}}); !vfs.IsNoSpace(err) || !maps.Equal(before, contents(t, o.Dir)) {
+		t.Fatalf("Apply on a full disk gave %v, or wrote", err)
+	}
+	free.Store(1 << 30)
+	want.apply(t, db, []Op{{"later", []byte("v")}})
+	want.check(t, db)
+	must(t, db.Close())
+	want.check(t, mustOpen(t, o.Dir))
 }
 
 func TestAnInterruptedLongValueKeepsTheOldOneAndLeaksNothing(t *testing.T) {
