@@ -1,0 +1,182 @@
+package flash
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"ferry/broker"
+	"ferry/storage/batch"
+	"ferry/storage/state"
+	"ferry/storage/vfs"
+)
+
+// fill appends until the broker refuses for good.
+func (r *rig) fill() {
+	r.t.Helper()
+	for refusals := 0; refusals < 2; {
+		if err := r.tryAdd(r.partition(), 10, 10_000); errors.Is(err, broker.ErrFull) {
+			refusals++
+			r.upkeep()
+		} else if must(r.t, err); r.partition().LogEnd() > 2*r.options.MaxBytes/10_000 {
+			r.t.Fatal("it takes more than max_bytes")
+		} else {
+			refusals = 0
+		}
+	}
+}
+
+// addWhenWritable is what a well-behaved sender does about a refusal.
+func (r *rig) addWhenWritable(p *broker.Partition, count, size int) {
+	r.t.Helper()
+	ctx := r.ctx()
+	for {
+		err := r.tryAdd(p, count, size)
+		if !errors.Is(err, broker.ErrFull) && !errors.Is(err, broker.ErrUnavailable) {
+			must(r.t, err)
+			return
+		}
+		must(r.t, r.WaitWritable(ctx))
+	}
+}
+
+func (r *rig) checkBound() {
+	r.t.Helper()
+	// Badger's share is not on this disk, so it must be left over.
+	if peak := r.disk().Counters().PeakUsed; peak > r.options.MaxBytes-state.Headroom {
+		r.t.Errorf("the folder took %d bytes of %d", peak, r.options.MaxBytes)
+	}
+}
+
+func TestAFullBudgetOrDiskRefusesDrainsAndResumes(t *testing.T) {
+	t.Parallel()
+	for name, squeeze := range map[string]func(*vfs.Mem){
+		"max_bytes":       func(*vfs.Mem) {},
+		"min_free":        func(disk *vfs.Mem) { disk.SetCapacity(disk.Counters().Used + 12<<20) },
+		"another program": func(disk *vfs.Mem) { disk.SetCapacity(disk.Counters().Used) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, func(o *broker.Options) { o.MinFree = 4 << 20 })
+			r.add(10, 10, 10_000)
+			squeeze(r.disk())
+			r.fill()
+			end := r.partition().LogEnd()
+			wantOffsets(t, "missing", r.missing(end), nil)
+			if free, _ := r.disk().Free("/"); name == "min_free" && free < r.options.MinFree {
+				t.Errorf("%d bytes are left free", free)
+			}
+
+			after := r.on(t, r.disk().Crash(nil))
+			if got := after.partition().LogEnd(); got != end {
+				t.Errorf("%d records were acknowledged, and %d are there after a power cut", end, got)
+			}
+			wantOffsets(t, "missing after a power cut", after.missing(end), nil)
+
+			// The mirror's progress is stored however often the journal goes round.
+			for i := range 1200 {
+				must(t, r.await(r.State().Write(r.ctx(), state.Op{Key: "mirror/intent", Value: value(int64(i), 100)})))
+			}
+			r.deliver()
+			if name == "another program" {
+				r.disk().SetCapacity(1 << 30)
+			}
+			for range 20 {
+				r.addWhenWritable(r.partition(), 10, 10_000)
+			}
+			wantOffsets(t, "reported", r.reported(), nil)
+			r.checkBound()
+		})
+	}
+}
+
+func TestAFailedSyncIsNeverAcknowledged(t *testing.T) {
+	r := newRig(t)
+	r.add(2, 1, 100)
+	var failures atomic.Int32
+	r.disk().SetHook(func(op vfs.Op, _ string) error {
+		if op == vfs.OpSync {
+			failures.Add(1)
+			return syscall.EIO
+		}
+		return nil
+	})
+	commit, err := r.Append(r.ctx(), []broker.Message{{Partition: r.partition(), Record: batch.Record{Value: value(2, 100)}}})
+	must(t, err)
+	commit.Hurry(1)
+	eventually(t, "several attempts", func() bool { return failures.Load() >= 3 })
+	select {
+	case <-commit.Done():
+		t.Fatalf("the commit ended with %v", commit.Err())
+	default:
+	}
+	if err := r.tryAdd(r.partition(), 1, 100); !errors.Is(err, broker.ErrUnavailable) || r.Fault() == nil {
+		t.Errorf("a failing disk gave %v", err)
+	}
+	wantOffsets(t, "not served", r.missing(3), []int64{2})
+	r.Status()
+
+	r.disk().SetHook(nil)
+	must(t, commit.Wait(r.ctx()))
+	r.addWhenWritable(r.partition(), 1, 100)
+	wantOffsets(t, "missing after a power cut", r.on(t, r.disk().Crash(nil)).missing(4), nil)
+}
+
+func TestDropOldestReportsExactlyWhatItDrops(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, func(o *broker.Options) { o.DropOldest = true })
+	for range 3 * r.options.MaxBytes / 100_000 {
+		r.addWhenWritable(r.partition(), 10, 10_000)
+	}
+	r.checkBound()
+	r = r.on(t, r.disk().Crash(nil))
+	r.upkeep()
+	p := r.partition()
+	if p.LogStart() == 0 || p.Bytes() < r.options.MaxBytes/4 {
+		t.Fatalf("it keeps %d bytes, from offset %d", p.Bytes(), p.LogStart())
+	}
+	wantOffsets(t, "missing", r.missing(p.LogEnd()), span(0, p.LogStart()))
+	wantOffsets(t, "reported", r.reported(), span(0, p.LogStart()))
+}
+
+func TestDeliveredRecordsGoBeforeOwedOnes(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, func(o *broker.Options) {
+		o.DropOldest = true
+		o.Topics = append(o.Topics, broker.TopicSpec{Name: "local", Partitions: 1})
+	})
+	r.add(30, 10, 10_000)
+	for range r.options.MaxBytes / 100_000 {
+		r.addWhenWritable(r.Topic("local").Partition(0), 10, 10_000)
+	}
+	wantOffsets(t, "missing", r.missing(300), nil)
+	r.checkBound()
+}
+
+func TestTheSmallestBudgetWorksWithTheMostPartitions(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, func(o *broker.Options) { o.Mirrors[0].Topics = []string{"*"} })
+	var partitions []*broker.Partition
+	for {
+		created, err := r.CreateTopic(r.ctx(), broker.TopicSpec{Name: fmt.Sprint("t", len(partitions)), Partitions: 10})
+		if errors.Is(err, broker.ErrLimit) {
+			break
+		}
+		must(t, err)
+		partitions = append(partitions, created.Partitions()...)
+	}
+	t.Log(len(partitions), "partitions")
+	for sent := int64(0); sent < r.options.MaxBytes; {
+		for some := range slices.Chunk(partitions, 50) {
+			for _, p := range some {
+				r.addWhenWritable(p, 1, 10_000)
+				sent += 10_000
+			}
+			r.deliver()
+		}
+	}
+	wantOffsets(t, "reported", r.reported(), nil)
+	r.checkBound()
+}
