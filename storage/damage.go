@@ -153,13 +153,18 @@ type Damage struct {
 }
 
 // Damage returns the losses that the owner has yet to report.
-func (l *Log) Damage() []Damage {
+func (l *Log) Damage() []Damage { return l.losses(false) }
+
+// Losses returns all that are known, reported or not.
+func (l *Log) Losses() []Damage { return l.losses(true) }
+
+func (l *Log) losses(reportedToo bool) []Damage {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	var list []Damage
 	for _, seg := range l.segments {
 		for _, h := range seg.holes {
-			if !h.Reported && h.To > h.From {
+			if (reportedToo || !h.Reported) && h.To > h.From {
 				list = append(list, Damage{h.From, h.To, seg.base, h.Pos})
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"hash/crc32"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -55,6 +56,18 @@ func (s *Store) path(parts ...string) string {
 }
 
 func roundUp(n int64) int64 { return (n + pageSize - 1) &^ (pageSize - 1) }
+
+// CheckFolder fails unless dir looks like a data folder, however damaged.
+func CheckFolder(fsys vfs.FS, dir string) error {
+	entries, err := fsys.List(dir)
+	if err != nil {
+		return fmt.Errorf("reading the data folder: %w", err)
+	}
+	if !slices.ContainsFunc(entries, func(e vfs.Entry) bool { return e.Dir && e.Name == topicsDir }) {
+		return fmt.Errorf("%s is not a data folder: it has no %s folder inside", dir, topicsDir)
+	}
+	return nil
+}
 
 // checkFormat refuses a folder that a later release wrote, and reports whether
 // the format file must be written.

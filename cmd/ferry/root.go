@@ -31,6 +31,7 @@ and carries it to a central Kafka cluster whenever the link allows.`,
 	root.AddCommand(newStatusCommand())
 	root.AddCommand(newDemoCommand())
 	root.AddCommand(newTopicsCommand(), newProduceCommand(), newConsumeCommand(), newGroupsCommand())
+	root.AddCommand(newInspectCommand())
 	root.AddCommand(newVersionCommand())
 	return root
 }
