@@ -36,6 +36,7 @@ type Config struct {
 	Kafka           Kafka         `mapstructure:"kafka"`
 	MQTT            MQTT          `mapstructure:"mqtt"`
 	HTTP            HTTP          `mapstructure:"http"`
+	TLS             TLS           `mapstructure:"tls"`
 	Auth            Auth          `mapstructure:"auth"`
 	Storage         Storage       `mapstructure:"storage"`
 	Dedup           Dedup         `mapstructure:"dedup"`
@@ -62,9 +63,7 @@ type Log struct {
 
 // unbuilt names the keys that are reserved for features which this version lacks.
 var unbuilt = map[string]string{
-	"tls":        "TLS on Ferry's own listeners",
-	"auth.users": "authentication on Ferry's own listeners",
-	"cluster":    "clustering",
+	"cluster": "clustering",
 }
 
 // Default returns the configuration of a gateway that is given no file, variable or flag.
@@ -108,6 +107,8 @@ func (c *Config) validate(r report) {
 	c.MQTT.validate(r.in("mqtt"))
 	c.HTTP.validate(r.in("http"))
 	c.validateListeners(r)
+	c.TLS.validate(r.in("tls"))
+	c.Auth.validate(r.in("auth"), c.TLS.ClientCAFile != "")
 	c.Storage.validate(r.in("storage"))
 	c.Dedup.validate(r.in("dedup"))
 	c.TopicDefaults.validate(r.in("topic_defaults"))

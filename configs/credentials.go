@@ -29,17 +29,13 @@ func (t *ClientTLS) Config() (*tls.Config, error) {
 	}
 	config := &tls.Config{MinVersion: tls.VersionTLS12, ServerName: t.ServerName}
 	if t.CAFile != "" {
-		pem, err := readFile(t.CAFile)
-		if err != nil {
-			return nil, fmt.Errorf("ca_file %q %w", t.CAFile, err)
-		}
-		config.RootCAs = x509.NewCertPool()
-		if !config.RootCAs.AppendCertsFromPEM(pem) {
-			return nil, fmt.Errorf("ca_file %q holds no certificate; give a PEM file", t.CAFile)
+		var err error
+		if config.RootCAs, err = readAuthorities("ca_file", t.CAFile); err != nil {
+			return nil, err
 		}
 	}
 	if t.CertFile != "" || t.KeyFile != "" {
-		pair, err := t.keyPair()
+		pair, err := readKeyPair(t.CertFile, t.KeyFile)
 		if err != nil {
 			return nil, err
 		}
@@ -48,17 +44,29 @@ func (t *ClientTLS) Config() (*tls.Config, error) {
 	return config, nil
 }
 
-func (t *ClientTLS) keyPair() (tls.Certificate, error) {
-	if t.CertFile == "" || t.KeyFile == "" {
+func readAuthorities(key, file string) (*x509.CertPool, error) {
+	pem, err := readFile(file)
+	if err != nil {
+		return nil, fmt.Errorf("%s %q %w", key, file, err)
+	}
+	pool := x509.NewCertPool()
+	if !pool.AppendCertsFromPEM(pem) {
+		return nil, fmt.Errorf("%s %q holds no certificate; give a PEM file", key, file)
+	}
+	return pool, nil
+}
+
+func readKeyPair(certFile, keyFile string) (tls.Certificate, error) {
+	if certFile == "" || keyFile == "" {
 		return tls.Certificate{}, errors.New("cert_file and key_file go together; give both or neither")
 	}
-	cert, err := readFile(t.CertFile)
+	cert, err := readFile(certFile)
 	if err != nil {
-		return tls.Certificate{}, fmt.Errorf("cert_file %q %w", t.CertFile, err)
+		return tls.Certificate{}, fmt.Errorf("cert_file %q %w", certFile, err)
 	}
-	key, err := readFile(t.KeyFile)
+	key, err := readFile(keyFile)
 	if err != nil {
-		return tls.Certificate{}, fmt.Errorf("key_file %q %w", t.KeyFile, err)
+		return tls.Certificate{}, fmt.Errorf("key_file %q %w", keyFile, err)
 	}
 	pair, err := tls.X509KeyPair(cert, key)
 	if err != nil {

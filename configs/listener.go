@@ -12,13 +12,19 @@ type Listener struct {
 	Advertise string `mapstructure:"advertise"` // Kafka only: the host:port given to clients; empty for the one they reached
 }
 
-// Scheme returns "tcp" or "ws".
+// Scheme returns "tcp", "tls", "ws" or "wss".
 func (l Listener) Scheme() string {
 	if a, _ := parseAddress(l.URL); a.scheme != "" {
 		return a.scheme
 	}
 	return "tcp"
 }
+
+// Secure reports whether the listener speaks TLS.
+func (l Listener) Secure() bool { return l.Scheme() == "tls" || l.Scheme() == "wss" }
+
+// WebSocket reports whether the listener speaks WebSocket, with or without TLS.
+func (l Listener) WebSocket() bool { return l.Scheme() == "ws" || l.Scheme() == "wss" }
 
 // Address returns the host:port to bind.
 func (l Listener) Address() string {
@@ -43,7 +49,7 @@ func (l Listener) Loopback() bool {
 type protocol struct {
 	port       string   // of a tcp entry that gives none
 	aliases    []string // other names for tcp
-	secure     []string // schemes that need TLS
+	secure     []string // other names for tls
 	webSockets bool
 	advertises bool
 }
@@ -64,24 +70,25 @@ func (p protocol) validateURL(r report, l *Listener) {
 	if a.scheme == "" || slices.Contains(p.aliases, a.scheme) {
 		a.scheme = "tcp"
 	}
+	if a.scheme == "ssl" || slices.Contains(p.secure, a.scheme) {
+		a.scheme = "tls"
+	}
 	if a.scheme == "tcp" && a.port == "" {
 		a.port = p.port
 	}
 	if a.path == "/" {
 		a.path = ""
 	}
-	schemes := []string{"tcp"}
+	schemes := []string{"tcp", "tls"}
 	if p.webSockets {
-		schemes = append(schemes, "ws")
+		schemes = append(schemes, "ws", "wss")
 	}
 	switch use := strings.Join(schemes, ":// or ") + "://"; {
-	case a.scheme == "tls" || a.scheme == "ssl" || slices.Contains(p.secure, a.scheme):
-		r.add("", l.URL, "needs %s, which is not built yet; use %s", unbuilt["tls"], use)
 	case !slices.Contains(schemes, a.scheme):
 		r.add("", l.URL, "has an unknown scheme; use %s", use)
 	case a.port == "":
 		r.add("", l.URL, "has no port; write %s://host:port", a.scheme)
-	case a.path != "" && a.scheme != "ws":
+	case a.path != "" && a.scheme != "ws" && a.scheme != "wss":
 		r.add("", l.URL, "has a path; remove it")
 	default:
 		l.URL = a.String()
@@ -127,6 +134,7 @@ func (c *Config) validateListeners(r report) {
 				continue // already reported
 			}
 			c.Auth.validateExposure(entry, l)
+			c.TLS.validateListener(entry, l)
 			if other := slices.IndexFunc(taken, func(b bound) bool { return collide(a, b.address) }); other >= 0 {
 				entry.add("", l.URL, "uses the same port as %s; give each listener its own", taken[other].key)
 			}

@@ -36,7 +36,7 @@ func defaultMQTT() MQTT {
 }
 
 func (m *MQTT) validate(r report) {
-	listeners := protocol{port: mqttPort, aliases: []string{"mqtt"}, secure: []string{"mqtts", "wss"}, webSockets: true}
+	listeners := protocol{port: mqttPort, aliases: []string{"mqtt"}, secure: []string{"mqtts"}, webSockets: true}
 	listeners.validate(r.in("listen"), m.Listen)
 	validateSources(r.in("sources"), m.Sources)
 	m.validateLimits(r)

@@ -1,0 +1,195 @@
+// Package auth decides who a client is and what it may do. One list of users
+// serves Kafka, MQTT and HTTP, and can be replaced while clients are connected.
+package auth
+
+import (
+	"cmp"
+	"context"
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+	"time"
+
+	"ferry/configs"
+)
+
+// ErrDenied is the answer to every wrong credential. It does not say which part was wrong.
+var ErrDenied = errors.New("wrong user name or password")
+
+// Guard holds the users and certificates in force. It is safe for concurrent use.
+type Guard struct {
+	log      *slog.Logger
+	secret   [32]byte // keys this process's fingerprints and stand-in salts
+	roster   atomic.Pointer[roster]
+	tls      atomic.Pointer[tls.Config]
+	throttle *throttle
+	work     worker
+
+	failures, throttled, denials atomic.Int64
+	lastLogged                   atomic.Int64
+}
+
+// roster is one version of the user list. It is replaced, never modified.
+type roster struct {
+	users     map[string]*user
+	anonymous bool
+}
+
+type user struct {
+	rules  *rules
+	secret *secret // nil for one who signs in by certificate only
+}
+
+// Open returns a guard without users, which lets anyone do anything.
+func Open() *Guard {
+	g, _ := New(configs.Auth{}, configs.TLS{}, nil) // nothing in it can be wrong
+	return g
+}
+
+// New returns a guard for a configuration that has been validated.
+func New(auth configs.Auth, files configs.TLS, log *slog.Logger) (*Guard, error) {
+	g := &Guard{log: cmp.Or(log, slog.New(slog.DiscardHandler)), throttle: newThrottle(), work: newWorker()}
+	_, _ = rand.Read(g.secret[:]) // never fails
+	if err := g.Reload(auth, files); err != nil {
+		return nil, err
+	}
+	return g, nil
+}
+
+// Reload replaces users and certificates together, or on an error neither.
+// Connections stay open; what they may do follows the new list at once.
+func (g *Guard) Reload(auth configs.Auth, files configs.TLS) error {
+	next := &roster{users: make(map[string]*user, len(auth.Users)), anonymous: auth.AllowAnonymous}
+	for i, entry := range auth.Users {
+		s, err := g.newSecret(entry)
+		if err != nil {
+			return fmt.Errorf("auth.users[%d].password_hash: %w", i, err)
+		}
+		next.users[entry.Name] = &user{rules: newRules(entry), secret: s}
+	}
+	server, err := files.Config()
+	if err != nil {
+		return fmt.Errorf("tls: %w", err)
+	}
+	if server == nil && g.tls.Load() != nil {
+		return errors.New("tls: the certificate is in use; restart Ferry to do without it")
+	}
+	if server != nil {
+		g.tls.Store(g.paced(server))
+	}
+	g.roster.Store(next)
+	return nil
+}
+
+// HasUsers reports whether there is anyone to sign in as. If not, credentials are ignored.
+func (g *Guard) HasUsers() bool { return len(g.roster.Load().users) > 0 }
+
+// Anonymous returns the identity of a client without credentials, or nil if it is not let in.
+func (g *Guard) Anonymous() *Identity {
+	if r := g.roster.Load(); len(r.users) > 0 && !r.anonymous {
+		return nil
+	}
+	return g.Identity(configs.Anonymous)
+}
+
+// Identity returns the named user without asking for proof. It is for what a
+// client that had signed in left behind, such as a will or a stored session.
+func (g *Guard) Identity(name string) *Identity { return &Identity{guard: g, name: name} }
+
+// Certificate returns the user whom a verified client certificate names, or nil.
+func (g *Guard) Certificate(state *tls.ConnectionState) *Identity {
+	if state == nil || len(state.VerifiedChains) == 0 {
+		return nil
+	}
+	name := state.VerifiedChains[0][0].Subject.CommonName
+	if g.roster.Load().users[name] == nil || name == configs.Anonymous {
+		return nil
+	}
+	return g.Identity(name)
+}
+
+// Password checks a user name and password from the client at remote, a
+// host:port. With no users anything passes. A failure returns only after a
+// delay, so a caller must hold nothing that other clients need.
+func (g *Guard) Password(ctx context.Context, remote, name string, password []byte) (*Identity, error) {
+	if !g.HasUsers() {
+		return g.Anonymous(), nil
+	}
+	return g.attempt(ctx, remote, name, func(s *secret) (bool, error) { return g.matches(ctx, s, password) })
+}
+
+// failureDelay is how long after an attempt began its failure is told. It
+// slows guessing, and hides how far the check got.
+const failureDelay = time.Second
+
+// attempt runs check, if the user has a secret, under the throttle.
+func (g *Guard) attempt(ctx context.Context, remote, name string, check func(*secret) (bool, error)) (*Identity, error) {
+	bucket := g.throttle.bucket(remote, name)
+	if err := g.throttle.wait(ctx, bucket); err != nil {
+		g.throttled.Add(1)
+		return nil, err
+	}
+	told := time.Now().Add(failureDelay)
+	u := g.roster.Load().users[name]
+	if u != nil && u.secret != nil {
+		if ok, err := check(u.secret); err != nil {
+			return nil, err
+		} else if ok {
+			return g.Identity(name), nil
+		}
+	}
+	g.throttle.charge(bucket)
+	g.failures.Add(1)
+	if u == nil {
+		name = "(no such user)" // it may be a password in the wrong field
+	}
+	g.warn("a client gave wrong credentials", "client", remote, "user", name, "failures_so_far", g.failures.Load())
+	if err := sleep(ctx, time.Until(told)); err != nil {
+		return nil, err
+	}
+	return nil, ErrDenied
+}
+
+func (g *Guard) mac(parts ...[]byte) []byte {
+	h := hmac.New(sha256.New, g.secret[:])
+	for _, part := range parts {
+		h.Write(part)
+	}
+	return h.Sum(nil)
+}
+
+// logEvery spaces the lines that clients can cause.
+const logEvery = 10 * time.Second
+
+var started = time.Now()
+
+func (g *Guard) warn(msg string, args ...any) {
+	now, last := int64(time.Since(started)+logEvery), g.lastLogged.Load()
+	if (last == 0 || time.Duration(now-last).Abs() >= logEvery) && g.lastLogged.CompareAndSwap(last, now) {
+		g.log.Warn(msg, args...)
+	}
+}
+
+// Status is the guard's part of the operator's view. Counts are since the process started.
+type Status struct {
+	Users     int   `json:"users"`
+	Failures  int64 `json:"failures"`  // wrong credentials
+	Throttled int64 `json:"throttled"` // attempts turned away after too many of those
+	Denials   int64 `json:"denials"`   // operations that a user may not do
+	// CertificateExpires is absent without TLS.
+	CertificateExpires time.Time `json:"certificate_expires,omitzero"`
+}
+
+// Status returns how the guard stands.
+func (g *Guard) Status() Status {
+	s := Status{Users: len(g.roster.Load().users), Failures: g.failures.Load(), Throttled: g.throttled.Load(), Denials: g.denials.Load()}
+	if config := g.tls.Load(); config != nil {
+		s.CertificateExpires = config.Certificates[0].Leaf.NotAfter
+	}
+	return s
+}

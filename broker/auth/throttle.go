@@ -1,0 +1,121 @@
+package auth
+
+import (
+	"context"
+	"errors"
+	"hash/maphash"
+	"net/netip"
+	"sync"
+	"time"
+)
+
+// ErrThrottled turns an attempt away unchecked, after many failures of that user from that address.
+var ErrThrottled = errors.New("too many failed attempts; try again later")
+
+// A whole plant may share one address and one user, so a few devices with a
+// wrong password must not use up the allowance: each fails once a failureDelay.
+const (
+	failureCost     = 100 * time.Millisecond // ten failures a second
+	failureBurst    = 20 * failureCost
+	maxThrottleWait = 3 * time.Second
+	maxDebt         = time.Minute
+	throttleBuckets = 4096
+)
+
+// throttle limits failures for each address and user. The table is fixed, so
+// no flood of names can make it grow or forget.
+type throttle struct {
+	seed  maphash.Seed
+	epoch time.Time
+
+	mu   sync.Mutex
+	paid [throttleBuckets]time.Duration // when each bucket's failures will have been paid off
+}
+
+func newThrottle() *throttle { return &throttle{seed: maphash.MakeSeed(), epoch: time.Now()} }
+
+func (t *throttle) bucket(remote, name string) int {
+	var key struct {
+		network netip.Prefix
+		name    string
+	}
+	key.name = name
+	if address, err := netip.ParseAddrPort(remote); err == nil {
+		// One IPv6 host can pick any address of its /64.
+		ip := address.Addr().Unmap()
+		key.network, _ = ip.Prefix(min(ip.BitLen(), 64))
+	}
+	return int(maphash.Comparable(t.seed, key) % throttleBuckets)
+}
+
+// wait returns once the bucket allows an attempt.
+func (t *throttle) wait(ctx context.Context, bucket int) error {
+	for deadline := time.Since(t.epoch) + maxThrottleWait; ; {
+		t.mu.Lock()
+		allowed := t.paid[bucket] - failureBurst
+		t.mu.Unlock()
+		now := time.Since(t.epoch)
+		if allowed <= now {
+			return nil
+		}
+		if err := sleep(ctx, min(allowed, deadline)-now); err != nil {
+			return err
+		}
+		if allowed > deadline {
+			return ErrThrottled
+		}
+	}
+}
+
+func (t *throttle) charge(bucket int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now := time.Since(t.epoch)
+	t.paid[bucket] = min(max(t.paid[bucket], now)+failureCost, now+maxDebt)
+}
+
+// worker runs key derivations and signatures one at a time, resting as long as
+// each took. They get half of one core at most, whatever a storm of clients asks.
+type worker struct {
+	turn chan time.Time // holds when the next may start
+}
+
+func newWorker() worker {
+	w := worker{turn: make(chan time.Time, 1)}
+	w.turn <- time.Time{}
+	return w
+}
+
+func (w worker) do(ctx context.Context, work func()) error {
+	var rested time.Time
+	select {
+	case rested = <-w.turn:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	defer func() { w.turn <- rested }()
+	// Short rests add up before one is taken, since a timer is no finer than this.
+	if rest := time.Until(rested); rest > 2*time.Millisecond {
+		if err := sleep(ctx, rest); err != nil {
+			return err
+		}
+	}
+	began := time.Now()
+	work()
+	if rested.Before(began) {
+		rested = began
+	}
+	rested = rested.Add(2 * time.Since(began))
+	return nil
+}
+
+func sleep(ctx context.Context, d time.Duration) error {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
