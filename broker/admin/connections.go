@@ -1,6 +1,8 @@
 package admin
 
 import (
+	"context"
+	"crypto/tls"
 	"net"
 	"net/http"
 	"slices"
@@ -10,7 +12,8 @@ import (
 const maxConnections = 32
 
 // connections bounds the open connections of all listeners. At the bound the one that has waited longest
-// without a request gives way, so that silent clients cannot lock out a health check.
+// without an admin's request gives way, so that neither silent clients nor wrong passwords can lock out a
+// health check.
 type connections struct {
 	mu      sync.Mutex
 	waiting []net.Conn // oldest first
@@ -18,19 +21,19 @@ type connections struct {
 }
 
 func (c *connections) track(conn net.Conn, state http.ConnState) {
+	if state == http.StateActive {
+		return
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	known := remove(&c.waiting, conn) || remove(&c.busy, conn)
-	switch {
-	case state == http.StateNew, state == http.StateIdle && known:
+	if state == http.StateNew || state == http.StateIdle && known {
 		c.waiting = append(c.waiting, conn)
-	case state == http.StateActive && known:
-		c.busy = append(c.busy, conn)
 	}
 	if len(c.waiting)+len(c.busy) > maxConnections {
 		oldest := c.waiting[0] // there is one: only a new connection raises the count
 		remove(&c.waiting, oldest)
-		_ = oldest.Close()
+		cut(oldest)
 	}
 }
 
@@ -39,8 +42,36 @@ func (c *connections) closeWaiting() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, conn := range c.waiting {
-		_ = conn.Close()
+		cut(conn)
 	}
+}
+
+// cut closes a connection without TLS's farewell, which could block.
+func cut(conn net.Conn) {
+	if secure, ok := conn.(*tls.Conn); ok {
+		conn = secure.NetConn()
+	}
+	_ = conn.Close()
+}
+
+// admit keeps a connection from giving way until its request is answered.
+func (c *connections) admit(conn net.Conn) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if remove(&c.waiting, conn) {
+		c.busy = append(c.busy, conn)
+	}
+}
+
+type connKey struct{}
+
+func withConn(ctx context.Context, conn net.Conn) context.Context {
+	return context.WithValue(ctx, connKey{}, conn)
+}
+
+func connOf(r *http.Request) net.Conn {
+	conn, _ := r.Context().Value(connKey{}).(net.Conn)
+	return conn
 }
 
 func remove(list *[]net.Conn, conn net.Conn) bool {

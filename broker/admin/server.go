@@ -14,7 +14,11 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"ferry/broker/auth"
 )
+
+const healthPath = "/healthz"
 
 const (
 	headerTimeout  = 5 * time.Second
@@ -28,6 +32,7 @@ const (
 // Server serves any number of listeners. Its methods are safe for concurrent use, also while it serves.
 type Server struct {
 	log         *slog.Logger
+	users       *auth.Guard
 	mux         *http.ServeMux
 	connections connections
 	ready       atomic.Bool
@@ -39,9 +44,9 @@ type Server struct {
 }
 
 // New returns a server that is not ready and has no listener yet.
-func New(log *slog.Logger) *Server {
-	s := &Server{log: log, mux: http.NewServeMux(), sections: map[string]func() any{}}
-	s.mux.HandleFunc("GET /healthz", s.serveHealth)
+func New(log *slog.Logger, users *auth.Guard) *Server {
+	s := &Server{log: log, users: users, mux: http.NewServeMux(), sections: map[string]func() any{}}
+	s.mux.HandleFunc("GET "+healthPath, s.serveHealth)
 	s.mux.HandleFunc("GET /api/status", s.serveStatus)
 	return s
 }
@@ -63,12 +68,13 @@ func (s *Server) SetReady(ready bool) { s.ready.Store(ready) }
 // Serve starts answering on the listener, which Close will close.
 func (s *Server) Serve(listener net.Listener) {
 	server := &http.Server{
-		Handler:           guard(s.mux, listener.Addr()),
+		Handler:           guard(s.authenticate(s.mux), listener.Addr()),
 		ReadHeaderTimeout: headerTimeout,
 		ReadTimeout:       requestTimeout,
 		WriteTimeout:      requestTimeout,
 		IdleTimeout:       idleTimeout,
 		MaxHeaderBytes:    maxHeaderBytes,
+		ConnContext:       withConn,
 		ConnState:         s.connections.track,
 		// What net/http logs is caused by clients, who could otherwise fill the log.
 		ErrorLog: slog.NewLogLogger(s.log.Handler(), slog.LevelDebug),

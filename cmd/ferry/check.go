@@ -49,7 +49,7 @@ func loadConfig(cmd *cobra.Command) (*configs.Config, error) {
 		return nil, err
 	}
 	problems, _ := errors.AsType[configs.Problems](err)
-	if problems = append(problems, brokerProblems(config, problems)...); len(problems) > 0 {
+	if problems = slices.Concat(problems, brokerProblems(config, problems), hashProblems(config)); len(problems) > 0 {
 		return nil, problems
 	}
 	return config, nil

@@ -4,11 +4,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"net/url"
-	"strings"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
@@ -23,7 +20,8 @@ func newMirrorsCommand() *cobra.Command {
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	base := cmd.PersistentFlags().String("url", "http://127.0.0.1:8090", "the gateway's HTTP listener")
+	gateway := new(gatewayClient)
+	gateway.addFlags(cmd.PersistentFlags())
 	cmd.AddCommand(&cobra.Command{
 		Use:   "resend NAME",
 		Short: "Send a mirror's dead letters upstream again",
@@ -31,14 +29,14 @@ func newMirrorsCommand() *cobra.Command {
 Those that an earlier resend delivered are left out. The exit status is 1 if
 upstream still rejects any.`,
 		Args: oneMirror,
-		RunE: func(cmd *cobra.Command, args []string) error { return resendLetters(cmd, *base, args[0]) },
+		RunE: func(cmd *cobra.Command, args []string) error { return resendLetters(cmd, gateway, args[0]) },
 	}, &cobra.Command{
 		Use:   "forget NAME",
 		Short: "Stop keeping records for a mirror that has left the configuration",
 		Long: `Stop keeping records for a mirror that has left the configuration.
 Retention may then delete what it was still owed.`,
 		Args: oneMirror,
-		RunE: func(cmd *cobra.Command, args []string) error { return forgetMirror(cmd, *base, args[0]) },
+		RunE: func(cmd *cobra.Command, args []string) error { return forgetMirror(cmd, gateway, args[0]) },
 	})
 	return cmd
 }
@@ -50,9 +48,9 @@ func oneMirror(_ *cobra.Command, args []string) error {
 	return nil
 }
 
-func resendLetters(cmd *cobra.Command, base, name string) error {
+func resendLetters(cmd *cobra.Command, gateway *gatewayClient, name string) error {
 	var result mirror.Resent
-	if err := postToMirror(cmd, base, name, "resend", &result); err != nil {
+	if err := postToMirror(cmd, gateway, name, "resend", &result); err != nil {
 		return err
 	}
 	fmt.Fprintf(cmd.OutOrStdout(), "Delivered %s.\n", counted(result.Delivered, "dead letter"))
@@ -62,44 +60,22 @@ func resendLetters(cmd *cobra.Command, base, name string) error {
 	return nil
 }
 
-func forgetMirror(cmd *cobra.Command, base, name string) error {
+func forgetMirror(cmd *cobra.Command, gateway *gatewayClient, name string) error {
 	var result mirror.Forgotten
-	if err := postToMirror(cmd, base, name, "forget", &result); err != nil {
+	if err := postToMirror(cmd, gateway, name, "forget", &result); err != nil {
 		return err
 	}
 	fmt.Fprintf(cmd.OutOrStdout(), "Forgot mirror %s, whose backlog was %d.\n", name, result.Backlog)
 	return nil
 }
 
-func postToMirror(cmd *cobra.Command, base, name, action string, result any) error {
-	if !strings.Contains(base, "://") {
-		base = "http://" + base
-	}
-	target := strings.TrimRight(base, "/") + "/api/mirrors/" + url.PathEscape(name) + "/" + action
-	request, err := http.NewRequestWithContext(cmd.Context(), http.MethodPost, target, nil)
+func postToMirror(cmd *cobra.Command, gateway *gatewayClient, name, action string, result any) error {
+	body, err := gateway.call(cmd.Context(), http.MethodPost, "/api/mirrors/"+url.PathEscape(name)+"/"+action)
 	if err != nil {
-		return fmt.Errorf("--url is not valid: %w", err)
+		return err
 	}
-	response, err := http.DefaultClient.Do(request)
-	if err != nil {
-		return fmt.Errorf("no gateway answered; check that it runs, and --url: %w", err)
-	}
-	defer response.Body.Close()
-	body := io.LimitReader(response.Body, 4<<10)
-	if response.StatusCode != http.StatusOK {
-		text, _ := io.ReadAll(body)
-		return errors.New(strings.Map(printableOnly, strings.TrimSpace(string(text))))
-	}
-	if err := json.NewDecoder(body).Decode(result); err != nil {
+	if err := json.Unmarshal(body, result); err != nil {
 		return fmt.Errorf("the answer is not a gateway's; check --url: %w", err)
 	}
 	return nil
-}
-
-// printableOnly keeps what upstream said from steering the terminal.
-func printableOnly(r rune) rune {
-	if unicode.IsPrint(r) {
-		return r
-	}
-	return ' '
 }

@@ -32,6 +32,7 @@ and carries it to a central Kafka cluster whenever the link allows.`,
 	root.AddCommand(newDemoCommand())
 	root.AddCommand(newTopicsCommand(), newProduceCommand(), newConsumeCommand(), newGroupsCommand())
 	root.AddCommand(newInspectCommand())
+	root.AddCommand(newPasswdCommand())
 	root.AddCommand(newVersionCommand())
 	return root
 }

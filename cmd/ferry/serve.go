@@ -17,6 +17,7 @@ import (
 	"ferry/bridge/route"
 	"ferry/broker"
 	"ferry/broker/admin"
+	"ferry/broker/auth"
 	"ferry/configs"
 )
 
@@ -27,7 +28,7 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the gateway",
-		Long: `Run the gateway until SIGTERM or Ctrl-C.
+		Long: `Run the gateway until SIGTERM or Ctrl-C. SIGHUP reloads users and certificates.
 
 It needs no configuration. A file overrides the defaults, FERRY_* variables
 override the file, and flags override both.`,
@@ -42,7 +43,8 @@ override the file, and flags override both.`,
 			if err != nil {
 				return err
 			}
-			return serve(cmd.Context(), config, newLogger(config.Log, cmd.ErrOrStderr()))
+			again := func() (*configs.Config, error) { return loadConfig(cmd) }
+			return serve(cmd.Context(), config, again, newLogger(config.Log, cmd.ErrOrStderr()))
 		},
 	}
 	configs.AddFlags(cmd.Flags())
@@ -54,6 +56,7 @@ type gateway struct {
 	config *configs.Config
 	broker *broker.Broker
 	log    *slog.Logger
+	guard  *auth.Guard
 	admin  *admin.Server
 
 	routes *route.Router // see router
@@ -81,7 +84,7 @@ func (g *gateway) start(ctx context.Context) error {
 // onStop adds a step of the stop. The steps run in reverse order, before the broker closes.
 func (g *gateway) onStop(stop func()) { g.stops = append(g.stops, stop) }
 
-func serve(ctx context.Context, config *configs.Config, log *slog.Logger) error {
+func serve(ctx context.Context, config *configs.Config, loadAgain func() (*configs.Config, error), log *slog.Logger) error {
 	surviveClosedOutput()
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
@@ -93,17 +96,22 @@ func serve(ctx context.Context, config *configs.Config, log *slog.Logger) error 
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	g := &gateway{config: config, log: log, admin: admin.New(log)}
+	guard, err := auth.New(config.Auth, config.TLS, log)
+	if err != nil {
+		return err
+	}
+	g := &gateway{config: config, log: log, guard: guard, admin: admin.New(log, guard)}
+	g.admin.AddStatus("auth", func() any { return guard.Status() })
 	done := make(chan error, 1)
 	go func() { done <- g.run(ctx) }()
-	return supervise(log, signals, cancel, done)
+	return supervise(log, signals, func() { g.reload(loadAgain) }, cancel, done)
 }
 
 // surviveClosedOutput keeps the process alive when whatever reads its output goes away.
 func surviveClosedOutput() { signal.Ignore(syscall.SIGPIPE) }
 
-// supervise turns signals into a stop, and waits a bounded time for the gateway to be done.
-func supervise(log *slog.Logger, signals <-chan os.Signal, stop func(), done <-chan error) error {
+// supervise turns signals into a reload or a stop, and waits a bounded time for the gateway to be done.
+func supervise(log *slog.Logger, signals <-chan os.Signal, reload, stop func(), done <-chan error) error {
 	var overdue <-chan time.Time
 	for {
 		select {
@@ -113,7 +121,7 @@ func supervise(log *slog.Logger, signals <-chan os.Signal, stop func(), done <-c
 			return fmt.Errorf("the gateway did not stop within %v; the next start recovers as after a power cut", stopTimeout)
 		case received := <-signals:
 			if received == syscall.SIGHUP {
-				log.Info("SIGHUP ignored: restart Ferry to apply a changed configuration")
+				reload()
 			} else if overdue == nil {
 				log.Info("stopping", "signal", received.String())
 				stop()

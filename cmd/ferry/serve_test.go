@@ -45,7 +45,7 @@ func spawnServer(t *testing.T, dataDir string, more ...string) *server {
 	s.log.ShowOnFailure(t, "ferry")
 	s.Process = peers.Spawn(t, harness.Command(t, serveArguments(dataDir, append(more, "--log-format", "json")...)...), &s.log)
 	s.awaitLog(t, `"msg":"ready"`)
-	s.http = regexp.MustCompile(`"protocol":"http","url":"tcp://([^"]+)"`).FindStringSubmatch(s.log.String())[1]
+	s.http = regexp.MustCompile(`"protocol":"http","url":"[a-z]+://([^"]+)"`).FindStringSubmatch(s.log.String())[1]
 	return s
 }
 
@@ -148,7 +148,7 @@ func TestAStuckStopIsBounded(t *testing.T) {
 		signals := make(chan os.Signal, 1)
 		signals <- syscall.SIGTERM
 		began := time.Now()
-		err := supervise(slog.New(slog.DiscardHandler), signals, func() {}, nil)
+		err := supervise(slog.New(slog.DiscardHandler), signals, nil, func() {}, nil)
 		if err == nil || time.Since(began) != stopTimeout {
 			t.Errorf("after %v: %v", time.Since(began), err)
 		}

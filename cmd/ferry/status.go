@@ -4,26 +4,20 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
-	"net/url"
 	"strconv"
-	"strings"
 	"time"
 	"unicode/utf16"
 
 	"github.com/spf13/cobra"
 )
 
-const (
-	statusTimeout  = 10 * time.Second
-	maxStatusBytes = 16 << 20
-)
+const statusTimeout = 10 * time.Second
 
 func newStatusCommand() *cobra.Command {
-	var address string
+	var gateway gatewayClient
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use:   "status",
@@ -35,13 +29,15 @@ dropped, refused, left unrouted or deduplicated since it started.`,
   ferry status --json | jq '.mirrors[].backlog'`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			body, err := fetchStatus(cmd.Context(), address)
+			ctx, cancel := context.WithTimeout(cmd.Context(), statusTimeout)
+			defer cancel()
+			body, err := gateway.call(ctx, http.MethodGet, "/api/status")
 			if err != nil {
 				return err
 			}
 			var status statusReport
 			if err := json.Unmarshal(body, &status); status.Process.Version == "" || err != nil && !asJSON {
-				return fmt.Errorf("%q did not answer with a status that this Ferry can read; give the gateway's http.listen address with --url", address)
+				return fmt.Errorf("%q did not answer with a status that this Ferry can read; give the gateway's http.listen address with --url", gateway.shown())
 			}
 			if asJSON {
 				return writeStatusJSON(cmd.OutOrStdout(), body)
@@ -50,35 +46,9 @@ dropped, refused, left unrouted or deduplicated since it started.`,
 			return err
 		},
 	}
-	cmd.Flags().StringVar(&address, "url", "http://127.0.0.1:8090", "the gateway's HTTP `address`")
+	gateway.addFlags(cmd.Flags())
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print every figure, as JSON")
 	return cmd
-}
-
-func fetchStatus(ctx context.Context, address string) ([]byte, error) {
-	full := strings.Replace(address, "tcp://", "http://", 1) // as http.listen has it
-	if !strings.Contains(full, "://") {
-		full = "http://" + full
-	}
-	full = strings.TrimSuffix(strings.TrimRight(full, "/"), "/api/status") + "/api/status"
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, full, nil)
-	if err != nil {
-		return nil, fmt.Errorf("--url: %q is not an address; write host:port", address)
-	}
-	request.Close = true
-	response, err := (&http.Client{Timeout: statusTimeout}).Do(request)
-	if failure, ok := errors.AsType[*url.Error](err); ok {
-		return nil, fmt.Errorf("no gateway answers at %q (%w); start one with 'ferry serve', or give its http.listen address with --url", address, failure.Err)
-	}
-	defer response.Body.Close()
-	body, err := io.ReadAll(io.LimitReader(response.Body, maxStatusBytes))
-	if err != nil {
-		return nil, fmt.Errorf("reading the status from %q: %w", address, err)
-	}
-	if response.StatusCode != http.StatusOK {
-		return nil, fmt.Errorf("%q answered with HTTP status %d: %.200q", address, response.StatusCode, bytes.TrimSpace(body))
-	}
-	return body, nil
 }
 
 // writeStatusJSON also escapes the characters that JSON allows but a terminal may act on.

@@ -1,0 +1,43 @@
+package admin
+
+import (
+	"errors"
+	"net/http"
+
+	"ferry/broker/auth"
+	"ferry/configs"
+)
+
+// authenticate lets only an admin past. The health check is open, since whatever restarts the gateway has no password.
+func (s *Server) authenticate(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == healthPath {
+			next.ServeHTTP(w, r)
+			return
+		}
+		id, err := s.identify(r)
+		switch {
+		case errors.Is(err, auth.ErrThrottled):
+			http.Error(w, err.Error(), http.StatusTooManyRequests)
+		case id != nil && id.Admin():
+			s.connections.admit(connOf(r))
+			next.ServeHTTP(w, r)
+		case id == nil || id.Name() == configs.Anonymous:
+			w.Header().Set("WWW-Authenticate", `Basic realm="Ferry", charset="UTF-8"`)
+			http.Error(w, "give the name and password of a user who is an admin", http.StatusUnauthorized)
+		default:
+			id.Denied("http", r.URL.Path)
+			http.Error(w, "this user is not an admin; set allow.admin to true", http.StatusForbidden)
+		}
+	})
+}
+
+func (s *Server) identify(r *http.Request) (*auth.Identity, error) {
+	if name, password, given := r.BasicAuth(); given {
+		return s.users.Password(r.Context(), r.RemoteAddr, name, []byte(password))
+	}
+	if id := s.users.Certificate(r.TLS); id != nil {
+		return id, nil
+	}
+	return s.users.Anonymous(), nil
+}

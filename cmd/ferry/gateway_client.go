@@ -1,0 +1,108 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"ferry/configs"
+)
+
+const maxAnswerBytes = 16 << 20
+
+// gatewayClient reaches the HTTP listener of a running gateway.
+type gatewayClient struct {
+	address      string
+	user         string
+	passwordFile string
+	tls          configs.ClientTLS
+}
+
+func (c *gatewayClient) addFlags(flags *pflag.FlagSet) {
+	flags.StringVar(&c.address, "url", "http://127.0.0.1:8090", "the gateway's HTTP `address`; https:// for a tls listener")
+	flags.StringVar(&c.user, "user", "", "sign in with this `name`")
+	flags.StringVar(&c.passwordFile, "password-file", "", "the `file` that holds the user's password")
+	flags.StringVar(&c.tls.CAFile, "ca-file", "", "trust the authorities in this PEM `file` instead of the system's")
+	flags.StringVar(&c.tls.CertFile, "cert-file", "", "sign in with the client certificate in this PEM `file`")
+	flags.StringVar(&c.tls.KeyFile, "key-file", "", "the PEM `file` with that certificate's key")
+}
+
+// base accepts an address as http.listen has it, and one copied from a browser.
+func (c *gatewayClient) base() (*url.URL, error) {
+	full := strings.NewReplacer("tcp://", "http://", "tls://", "https://").Replace(c.address)
+	if !strings.Contains(full, "://") {
+		full = "http://" + full
+	}
+	base, err := url.Parse(strings.TrimSuffix(strings.TrimRight(full, "/"), "/api/status"))
+	if err != nil || base.Host == "" {
+		return nil, fmt.Errorf("--url: %q is not an address; write host:port", c.shown())
+	}
+	return base, nil
+}
+
+// shown is the address without any credentials.
+func (c *gatewayClient) shown() string { return c.address[strings.LastIndexByte(c.address, '@')+1:] }
+
+func (c *gatewayClient) request(ctx context.Context, method, path string) (*http.Request, error) {
+	base, err := c.base()
+	if err != nil {
+		return nil, err
+	}
+	request, err := http.NewRequestWithContext(ctx, method, base.String()+path, nil)
+	if err != nil {
+		return nil, fmt.Errorf("--url: %q is not an address; write host:port", c.shown())
+	}
+	request.Close = true
+	if (c.user == "") != (c.passwordFile == "") {
+		return nil, errors.New("--user and --password-file go together; give both or neither")
+	}
+	if c.user != "" {
+		password, err := os.ReadFile(c.passwordFile)
+		if err != nil {
+			return nil, fmt.Errorf("--password-file: %w", err)
+		}
+		request.SetBasicAuth(c.user, firstLine(string(password)))
+	}
+	return request, nil
+}
+
+func firstLine(text string) string {
+	line, _, _ := strings.Cut(strings.TrimPrefix(text, "\ufeff"), "\n")
+	return strings.TrimSuffix(line, "\r")
+}
+
+// call returns the body of a successful answer.
+func (c *gatewayClient) call(ctx context.Context, method, path string) ([]byte, error) {
+	request, err := c.request(ctx, method, path)
+	if err != nil {
+		return nil, err
+	}
+	trust, err := c.tls.Config()
+	if err != nil {
+		return nil, err
+	}
+	response, err := (&http.Client{Transport: &http.Transport{TLSClientConfig: trust}}).Do(request)
+	if err != nil {
+		return nil, fmt.Errorf("no gateway answers at %q (%w); start one with 'ferry serve', or give its http.listen address with --url",
+			c.shown(), errors.Unwrap(err))
+	}
+	defer response.Body.Close()
+	body, err := io.ReadAll(io.LimitReader(response.Body, maxAnswerBytes))
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("reading the answer from %q: %w", c.shown(), err)
+	case response.StatusCode == http.StatusUnauthorized:
+		return nil, fmt.Errorf("the gateway at %q wants a user's name and right password; give --user and --password-file", c.shown())
+	case response.StatusCode != http.StatusOK:
+		return nil, fmt.Errorf("%q answered with HTTP status %d: %.1000q", c.shown(), response.StatusCode, bytes.TrimSpace(body))
+	}
+	return body, nil
+}

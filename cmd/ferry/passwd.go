@@ -1,0 +1,70 @@
+package main
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"ferry/broker/auth"
+	"ferry/configs"
+)
+
+func newPasswdCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "passwd",
+		Short: "Make a salted hash of a password",
+		Long: `Make a salted hash for a user's password_hash. It serves Kafka, MQTT and HTTP.
+
+The password is asked for twice on a terminal, and is otherwise the first line
+of standard input. It is never an argument, which other users could see.`,
+		Example: `  ferry passwd
+  ferry passwd < password.txt`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return errors.New("passwd takes no arguments; it asks for the password, or reads it from standard input")
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			password, err := readPassword(cmd)
+			if err != nil {
+				return err
+			}
+			if password == "" || len(password) > configs.MaxPassword {
+				return fmt.Errorf("a password has 1 to %d bytes", configs.MaxPassword)
+			}
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), auth.HashPassword(password))
+			return err
+		},
+	}
+}
+
+func readPassword(cmd *cobra.Command) (string, error) {
+	in, isFile := cmd.InOrStdin().(*os.File)
+	if !isFile || !term.IsTerminal(int(in.Fd())) {
+		line, err := bufio.NewReader(io.LimitReader(cmd.InOrStdin(), 2*configs.MaxPassword)).ReadString('\n')
+		if errors.Is(err, io.EOF) {
+			err = nil
+		}
+		return firstLine(line), err
+	}
+	var typed [2]string
+	for i, prompt := range []string{"Password: ", "Again: "} {
+		cmd.PrintErr(prompt)
+		password, err := term.ReadPassword(int(in.Fd()))
+		cmd.PrintErrln()
+		if err != nil {
+			return "", err
+		}
+		typed[i] = string(password)
+	}
+	if typed[0] != typed[1] {
+		return "", errors.New("the two passwords differ")
+	}
+	return typed[0], nil
+}

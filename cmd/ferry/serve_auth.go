@@ -1,0 +1,45 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"ferry/broker/auth"
+	"ferry/configs"
+)
+
+// reload applies the users and certificates that the configuration now gives, or on any problem none.
+func (g *gateway) reload(load func() (*configs.Config, error)) {
+	next, err := load()
+	if err == nil {
+		err = g.checkExposure(next.Auth)
+	}
+	if err == nil {
+		err = g.guard.Reload(next.Auth, next.TLS)
+	}
+	if err != nil {
+		g.log.Error("SIGHUP: nothing was reloaded, and the gateway goes on as before", "error", err)
+		return
+	}
+	g.log.Info("SIGHUP: reloaded users and certificates; any other change needs a restart", "users", len(next.Auth.Users))
+}
+
+// checkExposure holds new users to the listeners that are running, which a reload does not change.
+func (g *gateway) checkExposure(next configs.Auth) error {
+	running := slices.Concat(g.config.Kafka.Listen, g.config.MQTT.Listen, g.config.HTTP.Listen)
+	if slices.ContainsFunc(running, next.Exposes) {
+		return errors.New("auth.users: with none, a running listener would be open to the network; restart Ferry instead")
+	}
+	return nil
+}
+
+// hashProblems lists the password hashes that cannot be used.
+func hashProblems(config *configs.Config) (found configs.Problems) {
+	for i, user := range config.Auth.Users {
+		if err := auth.CheckHash(user.PasswordHash); user.PasswordHash != "" && err != nil {
+			found = append(found, config.Problem(fmt.Sprintf("auth.users[%d].password_hash", i), err))
+		}
+	}
+	return found
+}
