@@ -176,6 +176,28 @@ func TestRepeatsInABatchKeepItsSequence(t *testing.T) {
 	}
 }
 
+func TestSequenceAfterABatchOfRepeatsSurvivesEachStepOfACheckpoint(t *testing.T) {
+	b := brokertest.New(t, manual)
+	p := create(t, b, "t", 1)
+	wantProduced(t, b, p, produced(t, batch.None, 7, 0, 0, "a"), 0)
+	wantProduced(t, b, p, produced(t, batch.None, 7, 0, 1, "a"), -1)
+	wantProduced(t, b, p, produced(t, batch.None, 7, 0, 2, ""), 1)
+	var images []*vfs.Mem
+	b.FS.SetHook(func(op vfs.Op, _ string) error {
+		if op.Mutates() {
+			images = append(images, b.FS.Crash(nil))
+		}
+		return nil
+	})
+	must(t, b.Checkpoint(t.Context()))
+	b.FS.SetHook(nil)
+	for _, image := range append(images, b.FS.Crash(nil)) {
+		after := brokertest.New(t, manual, func(o *broker.Options) { o.FS = image })
+		wantProduced(t, after, first(after, "t"), produced(t, batch.None, 7, 0, 2, ""), 1)
+		wantProduced(t, after, first(after, "t"), produced(t, batch.None, 7, 0, 3, ""), 2)
+	}
+}
+
 func TestThousandGatewaysResendAfterAnyOutage(t *testing.T) {
 	b := brokertest.New(t, manual, func(o *broker.Options) { o.DedupWindow = 0 })
 	create(t, b, "t", 16)

@@ -176,6 +176,8 @@ func (b *Broker) Close() error {
 	b.upkeep.cancel()
 	err := b.store.Close()
 	b.upkeep.running.Wait()
+	b.upkeep.turn <- struct{}{} // an append may have left a search for room running
+	b.upkeep.endTurn()
 	return err
 }
 

@@ -202,7 +202,7 @@ func (b *Broker) admit(tx *storage.Tx, in *incoming) error {
 	}
 	tx.AppendBatch(p.log, in.stored)
 	in.result.BaseOffset = in.stored.BaseOffset()
-	b.producers.record(p, in.stored)
+	tx.Put(b.producers.record(p, in.stored)...)
 	for _, g := range in.guids {
 		if !g.omitted {
 			b.guids.window.Add(g.key)

@@ -21,6 +21,8 @@ const (
 	memoryPerProducer = 2 << 10
 	// producerStateBytes bounds one producer's key and value in the state.
 	producerStateBytes = 192
+	// journalHalves is how many checkpoints it takes to be sure that an entry has left the journal.
+	journalHalves = 2
 )
 
 // NewProducerID returns a random id. A counter would repeat on a wiped or cloned card.
@@ -38,16 +40,19 @@ type producerKey struct {
 
 // producer is one idempotent producer's progress in one partition.
 type producer struct {
-	key        producerKey
-	newer      *producer
-	older      *producer
-	used       uint64 // orders producers by last use, across restarts too
-	end        int64  // the log end after its last batch
-	next       int32  // the sequence number due
-	epoch      int16
-	count      uint8
-	incomplete bool // rebuilt from part of the log, so that later batches may be unknown
-	recent     [recentBatches]sequenced
+	key   producerKey
+	newer *producer
+	older *producer
+	used  uint64 // orders producers by last use, across restarts too
+	end   int64  // the log end after its last batch
+	// journalUntil is the count of snapshots up to which each of its batches
+	// must be journalled: see recordUnstored.
+	journalUntil uint32
+	next         int32 // the sequence number due
+	epoch        int16
+	count        uint8
+	incomplete   bool // rebuilt from part of the log, so that later batches may be unknown
+	recent       [recentBatches]sequenced
 }
 
 type sequenced struct {
@@ -62,6 +67,7 @@ type producers struct {
 	table          map[producerKey]*producer
 	newest, oldest *producer
 	uses           uint64
+	snapshots      uint32
 	changed        map[producerKey]struct{} // since the last snapshot
 }
 
@@ -109,21 +115,31 @@ func (ps *producers) expect(p *Partition, b batch.Batch) {
 	}
 }
 
-// record notes a stored batch.
-func (ps *producers) record(p *Partition, b batch.Batch) {
-	if b.ProducerID() >= 0 {
-		ps.push(p, b, b.BaseOffset()).end = b.NextOffset()
+// record notes a stored batch, and returns what must be journalled with it: usually nothing.
+func (ps *producers) record(p *Partition, b batch.Batch) []state.Op {
+	if b.ProducerID() < 0 {
+		return nil
 	}
+	pr := ps.push(p, b, b.BaseOffset())
+	if pr.end = b.NextOffset(); ps.snapshots >= pr.journalUntil {
+		return nil
+	}
+	return pr.ops()
 }
 
-// recordUnstored notes a batch of nothing but repeats, and returns what makes that durable.
+// recordUnstored notes a batch of nothing but repeats, and returns what makes
+// that durable. Replay lets the journal win over a snapshot, so while this
+// entry may still be in the journal, the producer's later ones must be too.
 func (ps *producers) recordUnstored(p *Partition, b batch.Batch) []state.Op {
 	if b.ProducerID() < 0 {
 		return nil
 	}
 	pr := ps.push(p, b, -1)
-	return []state.Op{{Key: pr.key.String(), Value: pr.encode()}}
+	pr.journalUntil = ps.snapshots + journalHalves
+	return pr.ops()
 }
+
+func (pr *producer) ops() []state.Op { return []state.Op{{Key: pr.key.String(), Value: pr.encode()}} }
 
 // replay notes a batch read back from the log, unless the table has seen it.
 func (ps *producers) replay(p *Partition, b batch.Batch, incomplete bool) {
@@ -213,6 +229,7 @@ func (ps *producers) snapshot() []state.Op {
 		ops = append(ops, op)
 	}
 	ps.changed = make(map[producerKey]struct{})
+	ps.snapshots++
 	return ops
 }
 
@@ -272,6 +289,9 @@ func decodeProducer(key producerKey, value []byte) *producer {
 	for sent := range slices.Chunk(n[5:], 3) {
 		pr.recent[pr.count] = sequenced{int32(sent[0]), int32(sent[1]), sent[2]}
 		pr.count++
+		if sent[2] < 0 {
+			pr.journalUntil = journalHalves
+		}
 	}
 	return pr
 }

@@ -139,11 +139,11 @@ func (s *Store) launch(c *cut) {
 
 func (s *Store) checkpoint(c *cut, nextGeneration uint64) {
 	var ops []state.Op
-	if c.save != nil {
-		ops = c.save()
-	}
 	for _, key := range slices.Sorted(maps.Keys(c.changes)) {
 		ops = append(ops, state.Op{Key: key, Value: c.changes[key]})
+	}
+	if c.save != nil { // the snapshot is newer than any of the changes
+		ops = append(ops, c.save()...)
 	}
 	// Segment entries go last: they move the recovery points past whatever
 	// the rest could be rebuilt from.
