@@ -19,7 +19,7 @@ import (
 )
 
 const (
-	minMemoryLimit  = 32 * MiB
+	minMemoryLimit  = 48 * MiB
 	minMessageBytes = 1 * KiB
 	maxMessageBytes = 15 * MiB
 	maxNameLength   = 64

@@ -40,7 +40,7 @@ func TestEachMistakeIsReportedOnceWithItsCure(t *testing.T) {
 		{"dedup: {window: 250.000}", "not a whole number"},
 		{"dedup: {window: -1}", "is negative"},
 		{"data_dir: $HOME/x", "does not expand"},
-		{"memory_limit: 8MiB", "f.yaml:1: memory_limit: 8MiB is too small to run in; use at least 32MiB"},
+		{"memory_limit: 8MiB", "f.yaml:1: memory_limit: 8MiB is too small to run in; use at least 48MiB"},
 		{"max_message_bytes: 16MiB", "use 1KiB to 15MiB"},
 		{"storage: {max_bytes: 32MB}", "storage.max_bytes: 32MB leaves no room for records; use at least 32MiB"},
 		{"storage: {sync_interval: 5}", "storage.sync_interval: 5 has no unit"},

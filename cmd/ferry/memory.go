@@ -7,14 +7,18 @@ import (
 	"ferry/configs"
 )
 
-// outsideGo is resident memory that Go's limit does not count: the binary's own pages and Badger's mapped files.
-const outsideGo = 18 * configs.MiB
+const (
+	// outsideGo is resident memory that Go's limit does not count: the binary's own pages and Badger's mapped files.
+	outsideGo = 20 * configs.MiB
+	// minSoftLimit is what a busy gateway needs; with less, the collector runs all the time.
+	minSoftLimit = 24 * configs.MiB
+)
 
 // softLimit aims the whole process at three quarters of memory_limit, which leaves the rest for
-// the kernel's socket buffers and for the moments when the collector lags. Under a small limit
-// that would starve the collector, so it gets a share that still fits the limit itself.
+// the kernel's socket buffers and for the moments when the collector lags. GOGC keeps its default:
+// under load this limit, not GOGC, sets the collector's pace.
 func softLimit(memoryLimit configs.Size) configs.Size {
-	return max(memoryLimit/4*3-outsideGo, memoryLimit/16*7)
+	return max(memoryLimit/4*3-outsideGo, minSoftLimit)
 }
 
 // limitMemory sets Go's soft memory limit, unless the operator has set GOMEMLIMIT.

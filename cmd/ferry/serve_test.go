@@ -159,7 +159,7 @@ func TestTheSoftLimitLeavesRoomForTheBinary(t *testing.T) {
 	if total := softLimit(64*configs.MiB) + outsideGo; total > 48*configs.MiB {
 		t.Errorf("the default aims at %v", total)
 	}
-	for limit := 32 * configs.MiB; limit <= 8*configs.GiB; limit *= 2 {
+	for limit := 48 * configs.MiB; limit <= 8*configs.GiB; limit *= 2 {
 		if soft := softLimit(limit); soft+outsideGo > limit || soft < limit/3 {
 			t.Errorf("%v gives Go %v", limit, soft)
 		}
