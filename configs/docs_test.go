@@ -1,6 +1,7 @@
 package configs
 
 import (
+	"net/http/httptest"
 	"os"
 	"reflect"
 	"regexp"
@@ -81,8 +82,19 @@ func TestTheExamplesLoad(t *testing.T) {
 	want.DataDir = "data"
 	expectEqual(t, "as shipped", mustLoad(t, "f.yaml", example), want)
 
-	uncommented := mustLoad(t, "f.yaml", regexp.MustCompile(`(?m)^#([a-z]|  )`).ReplaceAllString(example, "$1"))
-	if len(uncommented.Mirrors) == 0 || len(uncommented.Routes) == 0 || len(uncommented.MQTT.Sources) == 0 {
+	server := httptest.NewTLSServer(nil)
+	server.Close()
+	writeKeyPair(t, server, "gw.crt", "gw.key")
+	writeFile(t, "devices-ca.crt", readText(t, "gw.crt"))
+	writeFile(t, "operator.password", "one")
+	writeFile(t, "line1.password", "two")
+	writeFile(t, "f.yaml", regexp.MustCompile(`(?m)^#([a-z]|  )`).ReplaceAllString(example, "$1"))
+	uncommented, err := loadArgs(t, "--config", "f.yaml")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if uncommented.TLS.CertFile == "" || len(uncommented.Auth.Users) == 0 ||
+		len(uncommented.Mirrors) == 0 || len(uncommented.Routes) == 0 || len(uncommented.MQTT.Sources) == 0 {
 		t.Errorf("the commented blocks were not read: %+v", uncommented)
 	}
 	for _, block := range regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllStringSubmatch(reference, -1) {

@@ -18,7 +18,7 @@ kafka:
   auto_create_topics: true
 
 mqtt:
-  listen: ["tcp://127.0.0.1:1883"]    # also ws://host:port
+  listen: ["tcp://127.0.0.1:1883"]    # also tls://, ws:// and wss://
 #  sources:                           # existing brokers to subscribe to
 #    - name: plant
 #      url: tcp://127.0.0.1:1884
@@ -29,6 +29,19 @@ http:
 
 auth:
   allow_anonymous: false              # true allows listeners beyond loopback, open to anyone
+#  users:                             # with any, every listener asks for credentials; see docs/security.md
+#    - name: operator                 # no allow: may do everything
+#      password_file: operator.password   # or password, or password_hash from `ferry passwd`
+#    - name: line1
+#      password_file: line1.password
+#      allow:                         # whatever this omits is denied
+#        mqtt: {publish: ["plant/#"]}
+#        kafka: {read: ["telemetry*"], groups: ["*"]}
+
+#tls:                                 # for tls:// and wss:// listeners
+#  cert_file: gw.crt
+#  key_file: gw.key
+#  client_ca_file: devices-ca.crt     # optional: a client certificate signs in the user that it names
 
 storage:
   max_bytes: 1GiB                     # the whole data folder

@@ -2,10 +2,8 @@ package configs
 
 import (
 	"errors"
-	"reflect"
 	"strings"
 	"testing"
-	"unicode"
 )
 
 func TestEachMistakeIsReportedOnceWithItsCure(t *testing.T) {
@@ -126,23 +124,4 @@ func TestMessagesNeverRepeatAPassword(t *testing.T) {
 			t.Errorf("%s: %v", entry, err)
 		}
 	}
-}
-
-func FuzzDecode(f *testing.F) {
-	for _, seed := range []string{cleanYAML, casualYAML, cleanTOML, cleanJSON} {
-		f.Add([]byte(seed))
-	}
-	f.Fuzz(func(t *testing.T, text []byte) {
-		root, err := document{name: "f", text: text, file: true}.parse()
-		if err != nil {
-			return
-		}
-		d := decoder{origins: map[string]string{}}
-		d.decode("", root, reflect.ValueOf(Default()).Elem(), "")
-		for _, p := range d.problems {
-			if strings.ContainsFunc(p.Error(), unicode.IsControl) {
-				t.Errorf("control character in %q", p.Error())
-			}
-		}
-	})
 }

@@ -50,13 +50,17 @@ func (d document) problem(line int, advice string, args ...any) error {
 	return Problem{Origin: d.at(line), Advice: fmt.Sprintf(advice, args...)}
 }
 
-// readDocument reads a file as any editor may have saved it, and gives UTF-8 with plain line ends.
 func readDocument(name string) (document, error) {
-	d := document{name: name, dir: filepath.Dir(name), file: true}
 	data, err := readFile(name)
 	if err != nil {
-		return d, d.problem(0, "%v", err)
+		return document{}, Problem{Origin: name, Advice: err.Error()}
 	}
+	return newDocument(name, data)
+}
+
+// newDocument takes a file as any editor may have saved it, and gives UTF-8 with plain line ends.
+func newDocument(name string, data []byte) (document, error) {
+	d := document{name: name, dir: filepath.Dir(name), file: true}
 	data = bytes.TrimPrefix(fromUTF16(data), []byte("\ufeff"))
 	d.text = []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(data)))
 	if bad := bytes.IndexFunc(d.text, func(r rune) bool { return r == 0 || r == utf8.RuneError }); bad >= 0 {
