@@ -213,7 +213,7 @@ func TestReloadAppliesToOpenConnectionsOrNotAtAll(t *testing.T) {
 	if err := g.Reload(configs.Auth{Users: []configs.User{{Name: "x", PasswordHash: "hunter2"}}}, configs.TLS{}); err == nil || strings.Contains(err.Error(), "hunter2") {
 		t.Errorf("a bad hash: %v", err)
 	}
-	if err := g.Reload(fewer, configs.TLS{}); err != nil || id.MayRead("t") || !g.Anonymous().Admin() || g.Anonymous().MayRead("t") {
+	if err := g.Reload(fewer, configs.TLS{}); err != nil || id.Exists() || !g.Anonymous().Exists() || id.MayRead("t") || !g.Anonymous().Admin() || g.Anonymous().MayRead("t") {
 		t.Errorf("after a reload: %v", err)
 	}
 }

@@ -54,6 +54,9 @@ func (id *Identity) rules() *rules {
 // Name returns the user's name, which for a stranger is "anonymous".
 func (id *Identity) Name() string { return id.name }
 
+// Exists reports whether the user is still in the list. With no users, everyone is.
+func (id *Identity) Exists() bool { return id.rules() != allowNone }
+
 // Admin reports whether the user may manage topics and settings, and use the HTTP interface.
 func (id *Identity) Admin() bool {
 	r := id.rules()
