@@ -26,7 +26,8 @@ type Message struct {
 // the message's bytes.
 type fields struct {
 	topic, payload, clientID string
-	checked, isJSON          bool
+	json                     string // once checked: the payload's document
+	checked                  bool
 }
 
 func fieldsOf(m *Message) fields {
@@ -75,10 +76,10 @@ func levelOf(topic string, n int) string {
 // jsonField gives a string's text and any other value as it is written, so that
 // no number is rounded. Null and "" tell nothing apart, and count as missing.
 func (f *fields) jsonField(path string) (string, bool) {
-	if !f.holdsJSON() {
-		return "", false
+	if !f.checked {
+		f.checked, f.json = true, document(f.payload)
 	}
-	switch result := gjson.Get(f.document(), path); result.Type {
+	switch result := gjson.Get(f.json, path); result.Type {
 	case gjson.Null:
 		return "", false
 	case gjson.String:
@@ -88,34 +89,63 @@ func (f *fields) jsonField(path string) (string, bool) {
 	}
 }
 
-// document is the payload less what some senders wrap JSON in: Windows' byte
-// order mark, and the NUL that ends a C string.
-func (f *fields) document() string {
-	return strings.TrimRight(strings.TrimPrefix(f.payload, "\ufeff"), "\x00")
-}
-
-// holdsJSON checks the whole payload, since gjson would find fields in anything.
-func (f *fields) holdsJSON() bool {
-	if !f.checked {
-		document := f.document()
-		f.checked, f.isJSON = true, isShallow(document) && gjson.Valid(document) && isContainer(document)
+// document returns the payload as valid JSON, or "". It checks all of it, since
+// gjson would find fields in anything.
+func document(payload string) string {
+	// Senders add Windows' byte order mark, and the NUL that ends a C string.
+	text := strings.TrimLeft(strings.TrimRight(strings.TrimPrefix(payload, "\ufeff"), "\x00"), " \t\r\n")
+	if text == "" || text[0] != '{' && text[0] != '[' || !isShallow(text) {
+		return ""
 	}
-	return f.isJSON
+	if gjson.Valid(text) {
+		return text
+	}
+	if text = nullNonNumbers(text); gjson.Valid(text) {
+		return text
+	}
+	return ""
 }
 
-// isContainer rules out a bare string, in whose text gjson would look for brackets.
-func isContainer(document string) bool {
-	first := strings.TrimLeft(document, " \t\r\n")[0]
-	return first == '{' || first == '['
+// nullNonNumbers replaces the NaN and Infinity that Python and C write for a
+// failed sensor, so that one bad value does not cost a reading its key.
+func nullNonNumbers(text string) string {
+	var out strings.Builder
+	copied, quoted := 0, false
+	for i := 0; i < len(text); i++ {
+		switch c := text[i]; {
+		case c == '\\':
+			i++
+		case c == '"':
+			quoted = !quoted
+		case !quoted:
+			if n := nonNumberLength(text[i:]); n > 0 {
+				out.WriteString(text[copied:i])
+				out.WriteString("null")
+				copied = i + n
+				i = copied - 1
+			}
+		}
+	}
+	return out.String() + text[copied:]
 }
 
-func isShallow(document string) bool {
-	if strings.Count(document, "{")+strings.Count(document, "[") <= maxJSONDepth {
+func nonNumberLength(text string) int {
+	unsigned := strings.TrimPrefix(text, "-")
+	for _, word := range []string{"NaN", "nan", "Infinity", "inf"} {
+		if strings.HasPrefix(unsigned, word) {
+			return len(text) - len(unsigned) + len(word)
+		}
+	}
+	return 0
+}
+
+func isShallow(text string) bool {
+	if strings.Count(text, "{")+strings.Count(text, "[") <= maxJSONDepth {
 		return true
 	}
 	depth, quoted := 0, false
-	for i := 0; i < len(document) && depth <= maxJSONDepth; i++ {
-		switch c := document[i]; {
+	for i := 0; i < len(text) && depth <= maxJSONDepth; i++ {
+		switch c := text[i]; {
 		case c == '\\':
 			i++
 		case c == '"':

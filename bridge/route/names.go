@@ -31,7 +31,8 @@ func (f *fields) topicName(dst []byte, t pattern.Template) ([]byte, bool) {
 		if !ok {
 			return dst[:start], false
 		}
-		from, same := len(dst), true
+		from := len(dst)
+		var same bool
 		dst, same = appendLegal(dst, text[:min(len(text), maxNameLength+1)], t[i].Kind == pattern.MQTTTopic)
 		exact = exact && same && (i+2 >= len(t) || t[i].Kind == pattern.Literal || endsClearly(dst, from, t[i+1].Text))
 	}

@@ -19,8 +19,9 @@ const (
 	readBufferSize = 32 << 10
 	// maxControlPacket is ample for the answer to any subscription.
 	maxControlPacket = 64 << 10
-	// goodbyeWait is how long the broker gets to close after DISCONNECT.
-	goodbyeWait = 500 * time.Millisecond
+	// goodbyeWait is how long the broker gets to close after DISCONNECT. A busy
+	// Mosquitto takes seconds to reach it behind a window of acknowledgements.
+	goodbyeWait = 5 * time.Second
 )
 
 var (

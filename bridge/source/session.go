@@ -140,7 +140,7 @@ func (c *session) stopWhenAsked(stop, work context.Context, abandon func()) {
 	case <-time.After(stopGrace):
 		abandon()
 	}
-	c.client.Disconnect(uint(2 * goodbyeWait / time.Millisecond))
+	c.client.Disconnect(uint(goodbyeWait.Milliseconds()))
 	_ = c.link.Close()
 	c.end()
 	sleep(work, stopGrace)

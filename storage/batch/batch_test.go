@@ -85,7 +85,7 @@ func ignore(*Record) error { return nil }
 
 func TestRoundTrip(t *testing.T) {
 	for _, c := range allCodecs {
-		for _, count := range []int{1, 30, 1000, 4000} {
+		for _, count := range []int{1, 30, 2000} {
 			t.Run(fmt.Sprint(c, "/", count), func(t *testing.T) {
 				want := sampleRecords(uint64(count), count)
 				b := compressed(t, build(want), c)

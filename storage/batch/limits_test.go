@@ -61,14 +61,40 @@ func zeros(count, size int) Batch {
 	return build(records)
 }
 
+// endless returns 65 MiB of valid records, compressed piece by piece so that it is quick to make.
+func endless(c Codec, body []byte, compress func([]byte) []byte) Batch {
+	const count, size = 130, 512 << 10
+	tail := compress(make([]byte, size+1)) // the value, and a count of no headers
+	for i := range int64(count) {
+		var b Builder
+		b.Start(nil, 0)
+		b.Add(&Record{Offset: i, Value: make([]byte, size)})
+		body = append(append(body, compress(b.Finish()[HeaderSize:b.Len()-size-1])...), tail...)
+	}
+	return withBody(zeros(count, 0), c, body)
+}
+
 func TestBombsAreRefusedInBoundedMemory(t *testing.T) {
-	many, single, medium := zeros(130, 512<<10), zeros(1, 9<<20), zeros(6, 512<<10)
+	single, medium := zeros(1, 2<<20), zeros(5, 512<<10)
+	huge := zeros(1, 9<<20)
+	encoder, _ := zstd.NewWriter(nil, zstd.WithEncoderConcurrency(1))
+	widestWindow := []byte("\x28\xb5\x2f\xfd\x00\x68\x09\x00\x00\x00") // 8 MiB, and the one byte 0
+	zstdFrame := func(p []byte) []byte {
+		if len(p) > 100 {
+			return append(encoder.EncodeAll(p[1:], nil), widestWindow...)
+		}
+		return encoder.EncodeAll(p, nil)
+	}
+	xerialBlock := func(p []byte) []byte {
+		block := snappy.Encode(nil, p)
+		return append(bigEndian.AppendUint32(nil, uint32(len(block))), block...)
+	}
 	bombs := map[string]Batch{
-		"raw snappy":          withBody(single, Snappy, snappy.Encode(nil, single[HeaderSize:])),
-		"lz4, 4 MiB blocks":   withBody(many, LZ4, lz4Body(t, many[HeaderSize:])),
-		"zstd, 8 MiB window":  withBody(many, Zstd, zstdBody(t, many[HeaderSize:], 8<<20)),
+		"raw snappy":          withBody(huge, Snappy, snappy.Encode(nil, huge[HeaderSize:])),
+		"lz4, 4 MiB blocks":   withBody(huge, LZ4, lz4Body(t, huge[HeaderSize:])),
+		"zstd, 8 MiB window":  endless(Zstd, nil, zstdFrame),
 		"zstd, 16 MiB window": withBody(medium, Zstd, zstdBody(t, medium[HeaderSize:], 16<<20)),
-		"xerial in all":       compressed(t, many, Snappy),
+		"xerial in all":       endless(Snappy, []byte(xerialHeader), xerialBlock),
 		"a header flood":      build([]Record{{Headers: make([]Header, 400_000)}}),
 	}
 	for _, c := range allCodecs {

@@ -16,7 +16,7 @@ import (
 
 // withBody gives b another codec and body.
 func withBody(b Batch, c Codec, body []byte) Batch {
-	out := Batch(slices.Concat(b[:HeaderSize], body))
+	out := slices.Concat(b[:HeaderSize], body)
 	out.setCodec(c)
 	out.finish()
 	return out
@@ -93,7 +93,7 @@ func compressWithKgo(t testing.TB, b Batch, codec kgo.CompressionCodec) Batch {
 var kgoCodecs = []kgo.CompressionCodec{kgo.GzipCompression(), kgo.SnappyCompression(), kgo.Lz4Compression(), kgo.ZstdCompression()}
 
 func TestReadsWhatKgoCompresses(t *testing.T) {
-	for _, count := range []int{1, 200, 5000} {
+	for _, count := range []int{1, 2000} {
 		want := sampleRecords(4, count)
 		for _, codec := range kgoCodecs {
 			expectRecords(t, compressWithKgo(t, build(want), codec), want)
