@@ -1,6 +1,7 @@
 package configs
 
 import (
+	"cmp"
 	"math"
 	"path"
 	"time"
@@ -19,12 +20,18 @@ type MQTT struct {
 
 	AllowedOrigins    []string      `mapstructure:"allowed_origins"` // globs for the web pages that may open a WebSocket
 	MaxConnections    int           `mapstructure:"max_connections"`
-	MaxSessions       int           `mapstructure:"max_sessions"`        // persistent ones
-	MaxSubscriptions  int           `mapstructure:"max_subscriptions"`   // of one session
-	MaxQueuedMessages int           `mapstructure:"max_queued_messages"` // for one offline session
-	MaxQueuedBytes    Size          `mapstructure:"max_queued_bytes"`    // for all persistent sessions, on disk
+	MaxPerAddress     int           `mapstructure:"max_connections_per_address"` // 0: nine tenths of MaxConnections
+	MaxSessions       int           `mapstructure:"max_sessions"`                // persistent ones
+	MaxSubscriptions  int           `mapstructure:"max_subscriptions"`           // of one session
+	MaxQueuedMessages int           `mapstructure:"max_queued_messages"`         // for one offline session
+	MaxQueuedBytes    Size          `mapstructure:"max_queued_bytes"`            // for all persistent sessions, on disk
 	MaxRetainedBytes  Size          `mapstructure:"max_retained_bytes"`
 	MaxKeepAlive      time.Duration `mapstructure:"max_keep_alive"` // 0: whatever the client asks
+}
+
+// ConnectionsPerAddress is the limit for one address. Its default leaves room for a plant behind one NAT, and some for others.
+func (m *MQTT) ConnectionsPerAddress() int {
+	return cmp.Or(m.MaxPerAddress, m.MaxConnections-m.MaxConnections/10)
 }
 
 func defaultMQTT() MQTT {
@@ -57,6 +64,9 @@ func (m *MQTT) validateLimits(r report) {
 	positive("max_sessions", m.MaxSessions)
 	positive("max_subscriptions", m.MaxSubscriptions)
 	positive("max_queued_messages", m.MaxQueuedMessages)
+	if m.MaxPerAddress < 0 {
+		r.add("max_connections_per_address", m.MaxPerAddress, "is negative; use 0 for nine tenths of max_connections")
+	}
 	if m.MaxQueuedBytes < minQueuedBytes {
 		r.add("max_queued_bytes", m.MaxQueuedBytes, "is too small; use at least %v", minQueuedBytes)
 	}

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"time"
 
+	"ferry/bridge/mqtt/packet"
+	"ferry/broker/auth"
 	"ferry/storage/state"
 )
 
@@ -21,6 +23,7 @@ type client struct {
 	will    *will
 
 	// The registry's lock guards the rest.
+	user     *auth.Identity // whose client id it is
 	owned    bool
 	holder   *conn // the owner, if it is a connection
 	claimant *conn // the newest connection that waits to own it
@@ -36,27 +39,28 @@ type registry struct {
 	unsaved []*session
 }
 
-// claim makes c the owner of a client, or stops the present owner and returns a channel to wait on.
-func (r *registry) claim(id string, c *conn) (*client, <-chan struct{}) {
+// claim makes c the owner of a client, or stops the present owner and returns errClientInUse.
+func (r *registry) claim(id string, c *conn) (*client, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if c.stopped.Load() { // perhaps by a newer claimant
+		return nil, c.stopCause()
+	}
 	cl := r.byID[id]
 	if cl == nil {
 		cl = &client{id: id}
 		r.byID[id] = cl
 	}
+	if !mayTake(c.server.guard, c.identity, cl.user) {
+		c.identity.Denied("take over the session", id)
+		return nil, packet.Errorf(packet.NotAuthorized, "the client id belongs to another user")
+	}
 	if cl.claimant != nil && cl.claimant != c {
-		if c.stopped.Load() { // by this very claimant
-			return nil, nil
-		}
 		cl.claimant.stop(errTakenOver)
 	}
 	if !cl.owned {
-		cl.owned, cl.holder, cl.claimant = true, c, nil
+		cl.owned, cl.holder, cl.claimant, cl.user = true, c, nil, c.identity
 		return cl, nil
-	}
-	if c.stopped.Load() {
-		return nil, nil
 	}
 	if cl.holder != nil {
 		cl.holder.stop(errTakenOver)
@@ -64,7 +68,8 @@ func (r *registry) claim(id string, c *conn) (*client, <-chan struct{}) {
 	if cl.claimant = c; cl.released == nil {
 		cl.released = make(chan struct{})
 	}
-	return nil, cl.released
+	c.in.released = cl.released
+	return nil, errClientInUse
 }
 
 func (r *registry) release(cl *client, now time.Duration) {
@@ -75,10 +80,10 @@ func (r *registry) release(cl *client, now time.Duration) {
 	}
 	cl.owned, cl.holder, cl.dueAt = false, nil, never
 	if cl.will != nil {
-		cl.dueAt = cl.will.dueAt
+		cl.dueAt, cl.user = cl.will.dueAt, cl.will.user
 	}
 	if cl.session != nil {
-		cl.dueAt = min(cl.dueAt, cl.session.endsAt)
+		cl.dueAt, cl.user = min(cl.dueAt, cl.session.endsAt), cl.session.user
 	} else if cl.will == nil {
 		delete(r.byID, cl.id)
 	}

@@ -2,6 +2,7 @@ package mqtt
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"io"
 	"net"
@@ -12,6 +13,7 @@ import (
 
 	"ferry/bridge/mqtt/packet"
 	"ferry/broker"
+	"ferry/broker/auth"
 )
 
 var (
@@ -25,11 +27,14 @@ var (
 // conn is one client's connection. Fields without a note belong to its own
 // goroutine, and to the worker that it has borrowed.
 type conn struct {
-	server *Server
-	socket net.Conn
-	raw    syscall.RawConn // nil unless MQTT runs directly on the socket
-	web    *webEndpoint    // nil unless it runs on WebSocket
-	stream io.ReadWriter   // the socket, or the WebSocket on it
+	server   *Server
+	endpoint *endpoint
+	place    place
+	socket   net.Conn
+	raw      syscall.RawConn // nil unless MQTT runs directly on the socket
+	metered  *meteredSocket  // nil if it does
+	tls      *tls.Conn
+	stream   io.ReadWriter // the topmost layer
 
 	// Set by CONNECT and constant afterwards.
 	version   packet.Version
@@ -37,6 +42,7 @@ type conn struct {
 	window    int // of messages to the client
 	maxPacket int // that the client takes
 	keepAlive time.Duration
+	identity  *auth.Identity
 	client    *client
 	session   *session
 
@@ -52,18 +58,21 @@ type conn struct {
 	beatEvery     time.Duration
 	retryDelivery atomic.Bool // a delivery is to be tried again
 
-	stopped atomic.Bool
-	mu      sync.Mutex
-	cause   error              // why it was stopped
-	cancel  context.CancelFunc // ends the current wait
+	stopped, gaveWay atomic.Bool
+	mu               sync.Mutex
+	cause            error              // why it was stopped
+	cancel           context.CancelFunc // ends the current wait
 }
 
-func newConn(s *Server, socket net.Conn, web *webEndpoint) *conn {
-	c := &conn{server: s, socket: socket, web: web, stream: socket, beatEvery: maxHeartbeat}
+func newConn(s *Server, socket net.Conn, e *endpoint) *conn {
+	c := &conn{server: s, socket: socket, endpoint: e, stream: socket, beatEvery: maxHeartbeat}
+	if !e.plain() {
+		c.metered = &meteredSocket{Conn: socket, allowance: maxHandshakeSize}
+	}
 	if tcp, ok := socket.(*net.TCPConn); ok {
 		// The kernel would otherwise hold megabytes for each slow subscriber.
 		_ = tcp.SetWriteBuffer(socketSendBuffer)
-		if web == nil {
+		if e.plain() {
 			c.raw, _ = tcp.SyscallConn()
 		}
 	}
@@ -73,22 +82,28 @@ func newConn(s *Server, socket net.Conn, web *webEndpoint) *conn {
 	return c
 }
 
-func (c *conn) weight() int {
-	if c.web != nil {
-		return webSocketWeight
+// open and serve go on in a new goroutine after cryptography has grown their stack.
+func (c *conn) open() {
+	if err := c.handshake(); err != nil {
+		c.finish(err)
+		return
 	}
-	return 1
+	go c.serve()
 }
 
-func (c *conn) run() {
-	var err error
-	if c.web != nil {
-		err = c.upgrade()
+func (c *conn) serve() {
+	if err := c.readPackets(); errors.Is(err, errFreshStack) {
+		go c.serve()
+	} else {
+		c.finish(err)
 	}
-	if err == nil {
-		err = c.readPackets()
-	}
-	c.finish(err)
+}
+
+// giveWay ends a connection that has not signed in, at once and without a word.
+func (c *conn) giveWay() {
+	c.gaveWay.Store(true)
+	c.stop(errGaveWay)
+	_ = c.socket.SetDeadline(time.Now())
 }
 
 // stop ends the connection from any goroutine. What the client has already sent
@@ -102,6 +117,9 @@ func (c *conn) stop(cause error) {
 	c.cause = cause
 	c.stopped.Store(true)
 	_ = c.socket.SetReadDeadline(time.Now().Add(drainQuiet))
+	if c.raw == nil { // reading these layers can mean writing
+		_ = c.socket.SetWriteDeadline(time.Now().Add(closeTimeout))
+	}
 	if c.cancel != nil {
 		c.cancel()
 	}
@@ -126,6 +144,7 @@ func (c *conn) waitContext() (context.Context, context.CancelFunc) {
 
 // watch runs on every tick, and must not block.
 func (c *conn) watch(now time.Duration) {
+	c.watchHandshake()
 	if c.retryDelivery.CompareAndSwap(true, false) {
 		c.wake()
 	}
@@ -181,6 +200,7 @@ func (c *conn) explain(fault *packet.Error) {
 		why = why.With(packet.Property{ID: packet.ReasonString, Value: []byte(fault.Text)})
 	}
 	switch {
+	case fault == errGaveWay:
 	case c.session != nil && c.version == packet.V5:
 		c.reply(nil, packet.AppendDisconnect(nil, fault.Reason, why))
 	case c.session == nil && c.refusesWithConnack(fault.Reason):
@@ -195,6 +215,10 @@ func dropMessage(reason packet.Reason) string {
 		return "an MQTT client timed out"
 	case packet.PacketTooLarge, packet.QuotaExceeded, packet.ImplementationSpecific:
 		return "an MQTT client ran into a limit and was disconnected"
+	case packet.BadCredentials, packet.NotAuthorized:
+		return "an MQTT client was not authorized"
+	case packet.ServerBusy:
+		return "an MQTT client was turned away before it had signed in"
 	default:
 		return "an MQTT client was refused or broke the protocol"
 	}
@@ -205,21 +229,4 @@ func (c *conn) clientID() string {
 		return ""
 	}
 	return c.client.id
-}
-
-// close closes the socket. Doing so with unread bytes resets the connection,
-// which can cost the client its last replies, so the server lingers when it is the one to hang up.
-func (c *conn) close(linger bool) {
-	_ = c.socket.SetDeadline(time.Now().Add(lingerTime))
-	if web, ok := c.stream.(*webStream); ok {
-		web.close()
-	} else if tcp, ok := c.socket.(*net.TCPConn); ok && linger && tcp.CloseWrite() == nil {
-		var discard [512]byte
-		for {
-			if _, err := tcp.Read(discard[:]); err != nil {
-				break
-			}
-		}
-	}
-	_ = c.socket.Close()
 }

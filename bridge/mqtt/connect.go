@@ -24,13 +24,16 @@ func (w *worker) connect(body []byte) error {
 	if err := checkConnect(&request); err != nil {
 		return err
 	}
+	if err := c.identify(&request); err != nil {
+		return err
+	}
 	id := string(request.ClientID)
 	if id == "" {
 		id = "auto-" + rand.Text()
 		answer = answer.With(packet.Property{ID: packet.AssignedClientID, Value: []byte(id)})
 	}
-	if c.client, c.in.released = s.clients.claim(id, c); c.client == nil {
-		return errClientInUse
+	if c.client, err = s.clients.claim(id, c); err != nil {
+		return err
 	}
 	var ops []state.Op
 	if ops, err = w.settleEarlierVisit(&request); err != nil {
@@ -107,16 +110,16 @@ func (c *conn) negotiate(request *packet.Connect) packet.Properties {
 
 // settleEarlierVisit deals with the will and session that the client left behind.
 func (w *worker) settleEarlierVisit(request *packet.Connect) (ops []state.Op, err error) {
-	s, client := w.server, w.conn.client
+	s, client, user := w.server, w.conn.client, w.conn.identity
 	now := s.broker.Uptime()
 	if will := client.will; will != nil {
-		if will.presumed || !request.CleanStart && now < will.dueAt {
+		if will.presumed || !request.CleanStart && now < will.dueAt && sameUser(will.user, user) {
 			ops = append(ops, s.dropWill(client))
 		} else if err := w.publishWill(client); err != nil {
 			return nil, err
 		}
 	}
-	if session := client.session; session != nil && (request.CleanStart || now >= session.endsAt) {
+	if session := client.session; session != nil && (request.CleanStart || now >= session.endsAt || !sameUser(session.user, user)) {
 		ops = append(ops, s.endSession(client)...)
 	}
 	return ops, nil
@@ -133,10 +136,10 @@ func (w *worker) beginVisit(request *packet.Connect, ops []state.Op) ([]state.Op
 		if expiry > 0 && !w.makeRoomForSession() {
 			return ops, packet.Errorf(packet.QuotaExceeded, "all of mqtt.max_sessions (%d) are connected", s.config.MaxSessions)
 		}
-		client.session = newSession(client.id, expiry > 0)
+		client.session = newSession(client.id, w.conn.identity, expiry > 0)
 	}
 	if request.HasWill {
-		if client.will = s.newWill(&request.Will); client.will == nil {
+		if client.will = s.newWill(w.conn.identity, &request.Will); client.will == nil {
 			return ops, packet.Errorf(packet.QuotaExceeded, "no memory is left for a will; raise memory_limit")
 		}
 		ops = append(ops, client.willOp())
@@ -148,8 +151,10 @@ func (w *worker) beginVisit(request *packet.Connect, ops []state.Op) ([]state.Op
 // refusesWithConnack says whether a client that is not yet accepted is told why it will not be.
 func (c *conn) refusesWithConnack(reason packet.Reason) bool {
 	switch reason {
-	case packet.UnsupportedVersion, packet.ClientIDNotValid, packet.QuotaExceeded:
+	case packet.UnsupportedVersion, packet.ClientIDNotValid, packet.QuotaExceeded, packet.BadCredentials, packet.NotAuthorized:
 		return true
+	case packet.ServerBusy:
+		return c.version != 0
 	}
 	return c.version == packet.V5
 }

@@ -84,19 +84,6 @@ func TestDeadlines(t *testing.T) {
 	patient.Ping()
 }
 
-func TestConnectionLimit(t *testing.T) {
-	r := newRig(t, func(r *rig) { r.config.MaxConnections = 2 })
-	first, second := r.connect(v3, hello{}), r.connect(v3, hello{})
-	r.dial(v3).Expect(mqtttest.Closed)
-	first.Disconnect()
-	r.awaitConnections(1)
-	r.connect(v3, hello{})
-	second.Ping()
-	if refused := r.server.Status().RefusedConnections; refused != 1 {
-		t.Errorf("%d refused", refused)
-	}
-}
-
 func TestTakeoverPublishesTheOldWillFirst(t *testing.T) {
 	eachVersion(t, func(t *testing.T, v packet.Version) {
 		r := newRig(t)

@@ -6,8 +6,8 @@ import (
 	"ferry/storage/state"
 )
 
-// maxHandshakes bounds the QoS 2 steps that are answered together.
-const maxHandshakes = 256
+// maxQoS2Steps bounds the QoS 2 steps that are answered together.
+const maxQoS2Steps = 256
 
 // acknowledgement handles a PUBACK, PUBREC, PUBREL or PUBCOMP.
 func (w *worker) acknowledgement(t packet.Type, body []byte) error {
@@ -37,7 +37,7 @@ func (w *worker) acknowledgement(t packet.Type, body []byte) error {
 		}
 		w.server.clients.noteUnsaved(c.session)
 	}
-	if len(w.completed)+len(w.released) >= maxHandshakes {
+	if len(w.completed)+len(w.released) >= maxQoS2Steps {
 		return w.answerHandshakes()
 	}
 	return nil

@@ -19,13 +19,17 @@ var (
 	errBacklog     = errors.New("too many replies are waiting")
 	errHeld        = errors.New("storage refuses the next message")
 	errClientInUse = errors.New("the client's last connection has not finished")
+	errPassword    = errors.New("the password is to be checked")
+	// errFreshStack is what readPackets returns to be run again in a new goroutine.
+	errFreshStack = errors.New("the password was right")
 )
 
 // input is the reading side of a connection.
 type input struct {
 	// carry is what was read and not yet handled. It is paid for by charged
-	// bytes of Server.carried or, for one large packet, by reserved bytes of the budget.
+	// bytes of a quota or, for one large packet, by reserved bytes of the budget.
 	carry             []byte
+	quota             *quota
 	charged, reserved int
 	partial           bool // the deadline is that of an incomplete packet
 
@@ -35,8 +39,9 @@ type input struct {
 	err        error
 	buffer     []byte // for a stream that must be read blocking
 
-	drainUntil time.Time
-	released   <-chan struct{} // goes with errClientInUse
+	drainUntil  time.Time
+	credentials *credentials    // goes with errPassword
+	released    <-chan struct{} // goes with errClientInUse
 
 	// oneByOne finds which message of a refused batch was the cause.
 	oneByOne  bool
@@ -52,7 +57,7 @@ func (c *conn) readPackets() error {
 		switch size := c.nextSize(); {
 		case size > 0 && size <= len(c.in.carry):
 			err = c.handle(<-c.server.workers, c.in.carry)
-		case size > readBufferSize || size > smallShare && c.server.carried.crowded():
+		case size > readBufferSize || size > smallShare && c.carryQuota().crowded():
 			err = c.readLarge(size)
 		case c.raw != nil:
 			err = c.readSocket()
@@ -87,6 +92,14 @@ func (c *conn) sizeLimit() int {
 	return c.server.maxPacket
 }
 
+// carryQuota keeps strangers from using up the memory of those who have signed in.
+func (c *conn) carryQuota() *quota {
+	if c.session == nil {
+		return &c.server.greeting
+	}
+	return &c.server.carried
+}
+
 // handle has w handle data and gives w back.
 func (c *conn) handle(w *worker, data []byte) error {
 	err := w.run(c, data)
@@ -101,8 +114,8 @@ func (c *conn) keep(rest []byte) {
 		in.carry = rest
 		return
 	}
-	if len(rest) != in.charged {
-		s.carried.force(len(rest) - in.charged)
+	if in.charged > 0 {
+		in.quota.release(in.charged)
 	}
 	if in.reserved > 0 {
 		s.broker.Budget().Release(in.reserved)
@@ -110,7 +123,8 @@ func (c *conn) keep(rest []byte) {
 	}
 	in.carry, in.charged, in.reserved = nil, len(rest), 0
 	if len(rest) > 0 {
-		in.carry = bytes.Clone(rest)
+		in.carry, in.quota = bytes.Clone(rest), c.carryQuota()
+		in.quota.force(len(rest))
 	}
 }
 
@@ -143,6 +157,9 @@ func (c *conn) beforeRead() error {
 	c.nextBeat.Store(0)
 	if !c.stopped.Load() {
 		return nil
+	}
+	if c.session == nil {
+		return c.stopCause()
 	}
 	now := time.Now()
 	if c.in.drainUntil.IsZero() {
@@ -178,7 +195,7 @@ func (c *conn) onReadable(fd uintptr) (done bool) {
 	w := <-c.server.workers
 	carried := len(c.in.carry)
 	room := w.buffer[carried:]
-	if c.server.carried.crowded() {
+	if c.carryQuota().crowded() {
 		room = room[:min(len(room), smallShare)]
 	}
 	n, err := readNow(fd, room)
@@ -212,6 +229,9 @@ func (c *conn) readStream() error {
 
 // readLarge reserves memory for a whole packet and reads the rest of it into the carry.
 func (c *conn) readLarge(size int) error {
+	if c.session == nil {
+		return packet.Errorf(packet.ServerBusy, "too many large CONNECTs are under way")
+	}
 	if err := c.reserve(size); err != nil {
 		return err
 	}
@@ -219,9 +239,7 @@ func (c *conn) readLarge(size int) error {
 	filled := copy(whole, c.in.carry)
 	c.keep(nil)
 	c.in.carry, c.in.reserved = whole, size
-	if c.session != nil {
-		c.deadline.Store(int64(c.server.clock.Mono() + packetTimeout + time.Duration(size/slowestLink)*time.Second))
-	}
+	c.deadline.Store(int64(c.server.clock.Mono() + packetTimeout + time.Duration(size/slowestLink)*time.Second))
 	for filled < size {
 		if err := c.beforeRead(); err != nil {
 			return err
@@ -266,6 +284,8 @@ func (c *conn) resume(err error) error {
 		return c.awaitOutput(ctx, maxReplyBacklog/2)
 	case errors.Is(err, errHeld):
 		return c.awaitStorage(ctx)
+	case errors.Is(err, errPassword):
+		return c.checkPassword(ctx)
 	case errors.Is(err, errClientInUse):
 		select {
 		case <-c.in.released:

@@ -18,8 +18,12 @@ const (
 	receiveMaximum = 1024
 	// sendWindow is how many messages a subscriber may have unacknowledged.
 	sendWindow = 64
-	// webSocketWeight is how many plain connections a WebSocket costs in memory.
-	webSocketWeight = 4
+	// What each layer adds to a connection's memory, in plain connections.
+	webSocketWeight, tlsWeight = 3, 4
+	// maxHandshakes is how many TLS and WebSocket handshakes run at once, each reading at most maxHandshakeSize.
+	maxHandshakes, maxHandshakeSize = 64, 32 << 10
+	// handshakePatience is how many ticks a handshake may wait for its client while others wait for a turn.
+	handshakePatience = 2
 )
 
 // Buffers, and those who own them.
@@ -37,6 +41,8 @@ const (
 
 const (
 	connectTimeout = 10 * time.Second
+	// passwordTimeout bounds the wait for a turn at checking a password.
+	passwordTimeout = 30 * time.Second
 	// A packet must be complete after packetTimeout, plus a second for each slowestLink bytes.
 	packetTimeout = 30 * time.Second
 	slowestLink   = 16 << 10

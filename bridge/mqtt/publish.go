@@ -23,14 +23,15 @@ func (w *worker) publish(flags byte, body []byte, end int) error {
 			return err
 		}
 	}
-	if m.QoS == 2 {
-		received := &c.session.received
-		if m.repeat = received.has(m.ID); !m.repeat {
-			if received.tooScattered() || c.version == packet.V5 && received.count >= receiveMaximum {
-				return errTooManyOpen
-			}
-			received.add(m.ID)
+	received := &c.session.received
+	if m.repeat = m.QoS == 2 && received.has(m.ID); !m.repeat && !c.identity.MayPublish(m.Topic) {
+		return w.denyPublish(&m)
+	}
+	if m.QoS == 2 && !m.repeat {
+		if received.tooScattered() || c.version == packet.V5 && received.count >= receiveMaximum {
+			return errTooManyOpen
 		}
+		received.add(m.ID)
 	}
 	if err := w.batch.add(c.client.id, c.session, &m); err != nil {
 		w.forgetID(&m)
@@ -148,10 +149,16 @@ func (w *worker) refuse(m *inbound, cause error) error {
 		return packet.Errorf(packet.ImplementationSpecific, "cannot store a message to %q: %v", excerpt(m.Topic), cause)
 	}
 	s.log.warn("refused an MQTT message that cannot be stored", "client", c.client.id, "topic", excerpt(m.Topic), "cause", cause)
-	w.replies = packet.AppendAck(w.replies[:0], c.version, ackType(m.QoS), m.ID, packet.ImplementationSpecific)
-	c.reply(nil, w.replies)
-	w.handled = m.end
+	w.reject(m, packet.ImplementationSpecific)
 	return nil
+}
+
+// reject passes over the connection's next message. Above QoS 0 that is for 5.0 only.
+func (w *worker) reject(m *inbound, reason packet.Reason) {
+	if w.handled = m.end; m.QoS > 0 {
+		w.replies = packet.AppendAck(w.replies[:0], packet.V5, ackType(m.QoS), m.ID, reason)
+		w.conn.reply(nil, w.replies)
+	}
 }
 
 func isClosed(err error) bool {

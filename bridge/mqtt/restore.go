@@ -86,7 +86,7 @@ func (r *restoration) readHead(number uint64, value []byte) bool {
 	if json.Unmarshal(value, &head) != nil || r.restoredClient(head.ClientID).session != nil {
 		return false
 	}
-	session := newSession(head.ClientID, true)
+	session := newSession(head.ClientID, r.guard.Identity(head.User), true)
 	session.number, session.expiry, session.endsAt = number, head.Expiry, restoredTime(head.EndsAt)
 	session.leftAt, session.log.last = time.Duration(head.LeftAt)*time.Millisecond, -1
 	if session.endsAt == never && session.expiry != neverExpires { // it was connected

@@ -15,8 +15,10 @@ import (
 	"ferry/bridge/mqtt/packet"
 	"ferry/bridge/route"
 	"ferry/broker"
+	"ferry/broker/auth"
 	"ferry/broker/brokertest"
 	"ferry/configs"
+	"ferry/internal/logtest"
 	"ferry/storage/batch"
 	"ferry/storage/vfs"
 )
@@ -41,6 +43,7 @@ type rig struct {
 	t      testing.TB
 	config configs.MQTT
 	routes []configs.Route
+	guard  *auth.Guard
 	tune   func(*broker.Options)
 
 	broker        *brokertest.Broker
@@ -49,7 +52,7 @@ type rig struct {
 }
 
 func newRig(t testing.TB, adjust ...func(*rig)) *rig {
-	r := &rig{t: t, config: configs.Default().MQTT, tune: func(*broker.Options) {}}
+	r := &rig{t: t, config: configs.Default().MQTT, guard: auth.Open(), tune: func(*broker.Options) {}}
 	for _, f := range adjust {
 		f(r)
 	}
@@ -62,21 +65,22 @@ func (r *rig) start() {
 	log := slog.New(slog.DiscardHandler)
 	router, err := route.New(r.broker.Broker, r.routes, log)
 	if err == nil {
-		r.server, err = New(r.t.Context(), r.broker.Broker, router, r.config, log)
+		r.server, err = New(r.t.Context(), r.broker.Broker, router, r.guard, r.config, log)
 	}
 	if err != nil {
 		r.t.Fatal(err)
 	}
-	serve := func(url string) string {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			r.t.Fatal(err)
-		}
-		r.server.Serve(listener, configs.Listener{URL: url})
-		return listener.Addr().String()
-	}
-	r.addr, r.webAddr = serve("tcp://127.0.0.1:0"), serve("ws://127.0.0.1:0/mqtt")
+	r.addr, r.webAddr = r.serve("tcp://127.0.0.1:0"), r.serve("ws://127.0.0.1:0/mqtt")
 	r.t.Cleanup(r.stop)
+}
+
+func (r *rig) serve(url string) (addr string) {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	r.server.Serve(listener, configs.Listener{URL: url})
+	return listener.Addr().String()
 }
 
 // stop closes the server, and checks that it has given back all memory that connections held.
@@ -88,8 +92,8 @@ func (r *rig) stop() {
 	r.server = nil
 	s.Close()
 	budget := s.broker.Budget()
-	if s.carried.used.Load() != 0 || s.counters.held.Load() != 0 || !budget.TryReserve(budget.Size()) {
-		r.t.Errorf("left %d bytes carried, %d connections held, or a reservation", s.carried.used.Load(), s.counters.held.Load())
+	if s.carried.used.Load()+s.greeting.used.Load() != 0 || len(s.admission.byAddress) != 0 || s.counters.held.Load() != 0 || !budget.TryReserve(budget.Size()) {
+		r.t.Errorf("left %d bytes carried, %d connections held, a place or a reservation", s.carried.used.Load(), s.counters.held.Load())
 		return
 	}
 	budget.Release(budget.Size())
@@ -167,26 +171,12 @@ func (r *rig) publish(messages ...msg) {
 }
 
 // records returns what is synced in the default topic.
-func (r *rig) records() (all []batch.Record) {
+func (r *rig) records() []batch.Record {
 	topic := r.broker.Topic("mqtt")
 	if topic == nil {
 		return nil
 	}
-	p, buffer := topic.Partition(0), make([]byte, 4<<20)
-	for offset := p.LogStart(); offset < p.HighWatermark(); {
-		n, next, err := p.Read(buffer, offset)
-		if err != nil {
-			r.t.Fatal(err)
-		}
-		window := logWindow{batches: slices.Clone(buffer[:n])}
-		window.each(offset, func(record *batch.Record) bool {
-			all = append(all, *record)
-			all[len(all)-1].Headers = slices.Clone(record.Headers)
-			return true
-		})
-		offset = next
-	}
-	return all
+	return logtest.Records(r.t, topic.Partition(0))
 }
 
 func (r *rig) payloads() (all []string) {
@@ -221,9 +211,9 @@ func (r *rig) awaitConnections(n int) {
 // pass lets time pass once no connection is being read, and does the upkeep that is then due.
 func (r *rig) pass(d time.Duration) {
 	r.await("readers to rest", func() bool {
-		r.server.mu.Lock()
-		defer r.server.mu.Unlock()
-		for c := range r.server.conns {
+		r.server.admission.mu.Lock()
+		defer r.server.admission.mu.Unlock()
+		for c := range r.server.admission.conns {
 			if c.nextBeat.Load() != 0 {
 				return false
 			}

@@ -240,6 +240,9 @@ func (s *sender) encode(d *delivery, m *content, p packet.Publish) step {
 	newAlias := c.version == packet.V5 && s.addProperties(&p, d, m)
 	size := p.Size(c.version)
 	switch {
+	case !s.mayReceive(server.guard, m.Topic):
+		s.user.Denied("receive", excerpt(m.Topic))
+		return skipped
 	case size > c.maxPacket:
 		server.missed(s.session, 1, "a message exceeds its maximum packet size")
 		return skipped

@@ -7,17 +7,20 @@
 // senders that never wait for a socket.
 //
 // Locks are taken in this order: Server.writes, session.mu, output.mu, conn.mu.
-// The registry's lock comes before conn.mu, and the others are leaves.
+// The admission's lock comes before output.mu and the registry's before conn.mu; the others are leaves.
 package mqtt
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -25,6 +28,7 @@ import (
 	"ferry/bridge/mqtt/packet"
 	"ferry/bridge/route"
 	"ferry/broker"
+	"ferry/broker/auth"
 	"ferry/configs"
 	"ferry/internal/clock"
 )
@@ -33,6 +37,7 @@ import (
 type Server struct {
 	config    configs.MQTT
 	broker    *broker.Broker
+	guard     *auth.Guard
 	clock     clock.Clock
 	log       *quietLog
 	maxPacket int
@@ -47,9 +52,10 @@ type Server struct {
 	sending sendQueue
 	commits commitWaiters
 
-	carried quota // bytes read and not yet handled
-	queued  quota // messages on their way to connected subscribers
-	tables  quota // subscriptions, wills and topic aliases
+	carried  quota // bytes read and not yet handled
+	greeting quota // the same, before CONNECT is accepted
+	queued   quota // messages on their way to connected subscribers
+	tables   quota // subscriptions, wills and topic aliases
 	// large keeps held connections from taking the whole budget, which the mirror needs to make room.
 	large *semaphore.Weighted
 
@@ -63,20 +69,20 @@ type Server struct {
 	subscriptions tree
 	counters      counters
 
-	mu        sync.Mutex
-	closing   bool
-	listeners []net.Listener
-	conns     map[*conn]struct{}
-	load      int // the connections' weights, summed
+	admission         admission
+	handshakes        *semaphore.Weighted
+	handshakesWaiting atomic.Int32
 }
 
 // New restores the stored sessions, wills and retained messages, and returns a server with no listener yet.
-func New(ctx context.Context, b *broker.Broker, router *route.Router, config configs.MQTT, log *slog.Logger) (*Server, error) {
+func New(ctx context.Context, b *broker.Broker, router *route.Router, guard *auth.Guard, config configs.MQTT, log *slog.Logger) (*Server, error) {
 	s := &Server{
-		config: config, broker: b, clock: b.Clock(), log: newQuietLog(log, b.Clock()),
-		maxPacket: min(b.MaxMessageBytes()+packetSlack, packet.MaxLength), conns: make(map[*conn]struct{}),
+		config: config, broker: b, guard: guard, clock: b.Clock(), log: newQuietLog(log, b.Clock()),
+		maxPacket:  min(b.MaxMessageBytes()+packetSlack, b.Budget().Size(), packet.MaxLength),
+		handshakes: semaphore.NewWeighted(maxHandshakes),
 	}
 	s.divideMemory(b.Budget().Size())
+	s.admission.conns, s.admission.byAddress = make(map[*conn]struct{}), make(map[netip.Prefix]int)
 	s.clients.byID = make(map[string]*client)
 	var err error
 	if s.queueLog, err = b.InternalLog(ctx, queueLogName, int64(config.MaxQueuedBytes)); err != nil {
@@ -102,6 +108,7 @@ func New(ctx context.Context, b *broker.Broker, router *route.Router, config con
 
 func (s *Server) divideMemory(budget int) {
 	s.carried.limit = int64(budget / 4)
+	s.greeting.limit = int64(budget / 6)
 	s.queued.limit = int64(max(budget/3, 3*s.maxPacket))
 	s.tables.limit = int64(budget / 2)
 	s.retained.memory.limit = int64(budget / 3)
@@ -123,23 +130,27 @@ func (s *Server) everyTick(do func()) {
 }
 
 // Serve accepts clients in the background until Close, which also closes the
-// listener. The entry says whether they speak WebSocket, and on which path.
+// listener. The entry says whether they speak TLS or WebSocket.
 func (s *Server) Serve(listener net.Listener, entry configs.Listener) {
-	var web *webEndpoint
-	if entry.Scheme() == "ws" {
-		web = &webEndpoint{path: entry.Path(), origins: s.config.AllowedOrigins}
+	e := new(endpoint)
+	if entry.Secure() {
+		e.tls = s.guard.TLS()
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closing {
+	if entry.WebSocket() {
+		e.web = &webEndpoint{path: entry.Path(), origins: s.config.AllowedOrigins}
+	}
+	a := &s.admission
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.closing {
 		_ = listener.Close()
 		return
 	}
-	s.listeners = append(s.listeners, listener)
-	s.serving.Go(func() { s.accept(listener, web) })
+	a.listeners = append(a.listeners, listener)
+	s.serving.Go(func() { s.accept(listener, e) })
 }
 
-func (s *Server) accept(listener net.Listener, web *webEndpoint) {
+func (s *Server) accept(listener net.Listener, e *endpoint) {
 	for {
 		socket, err := listener.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -150,45 +161,26 @@ func (s *Server) accept(listener net.Listener, web *webEndpoint) {
 			time.Sleep(acceptPause)
 			continue
 		}
-		if c := newConn(s, socket, web); s.admit(c) {
-			go c.run()
-		} else {
+		if wrapped, ok := socket.(*tls.Conn); ok {
+			socket = wrapped.NetConn() // handshake wraps it again, around a meter
+		}
+		switch c := newConn(s, socket, e); {
+		case !s.admit(c):
 			_ = socket.Close()
+		case e.plain():
+			go c.serve()
+		default:
+			go c.open()
 		}
 	}
-}
-
-func (s *Server) admit(c *conn) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closing {
-		return false
-	}
-	if s.load >= s.config.MaxConnections {
-		s.counters.refusedConnections.Add(1)
-		s.log.warn("refusing MQTT connections; raise mqtt.max_connections", "limit", s.config.MaxConnections, "remote", c.socket.RemoteAddr())
-		return false
-	}
-	s.conns[c] = struct{}{}
-	s.load += c.weight()
-	s.serving.Add(1)
-	return true
-}
-
-func (s *Server) forget(c *conn) {
-	s.mu.Lock()
-	delete(s.conns, c)
-	s.load -= c.weight()
-	s.mu.Unlock()
-	s.serving.Done()
 }
 
 // watchConnections enforces every connection's deadline, which spares each read a timer.
 func (s *Server) watchConnections() {
 	now := s.clock.Mono()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for c := range s.conns {
+	s.admission.mu.Lock()
+	defer s.admission.mu.Unlock()
+	for c := range s.admission.conns {
 		c.watch(now)
 	}
 }
@@ -197,15 +189,16 @@ func (s *Server) watchConnections() {
 // closes all connections. Wills stay stored for the next run. Call it once,
 // before the broker closes.
 func (s *Server) Close() {
-	s.mu.Lock()
-	s.closing = true
-	for _, listener := range s.listeners {
+	a := &s.admission
+	a.mu.Lock()
+	a.closing = true
+	for _, listener := range a.listeners {
 		_ = listener.Close()
 	}
-	for c := range s.conns {
+	for c := range a.conns {
 		c.stop(errShuttingDown)
 	}
-	s.mu.Unlock()
+	a.mu.Unlock()
 
 	// A failing disk blocks appends for as long as it fails.
 	giveUp := time.AfterFunc(closeTimeout, s.cancel)

@@ -9,6 +9,7 @@ import (
 
 	"ferry/bridge/mqtt/packet"
 	"ferry/broker"
+	"ferry/broker/auth"
 )
 
 const (
@@ -25,6 +26,7 @@ const (
 type session struct {
 	number   uint64 // random, so that a record in the queue log never finds a later session
 	clientID string
+	user     *auth.Identity
 	stored   bool
 
 	// These belong to the client's owner.
@@ -77,8 +79,8 @@ func (d *delivery) size() int {
 	return d.ownCost() + d.message.size()
 }
 
-func newSession(clientID string, stored bool) *session {
-	return &session{number: rand.Uint64(), clientID: clientID, stored: stored, nextID: uint16(rand.Uint32())}
+func newSession(clientID string, user *auth.Identity, stored bool) *session {
+	return &session{number: rand.Uint64(), clientID: clientID, user: user, stored: stored, nextID: uint16(rand.Uint32())}
 }
 
 // attach starts sending to c, beginning with what the last connection left unacknowledged.

@@ -1,6 +1,26 @@
 package mqtt
 
-import "syscall"
+import (
+	"net"
+	"syscall"
+)
+
+// awaitFirstByte returns when a read would not block.
+func awaitFirstByte(socket net.Conn) error {
+	tcp, ok := socket.(*net.TCPConn)
+	if !ok {
+		return nil
+	}
+	raw, err := tcp.SyscallConn()
+	if err != nil {
+		return err
+	}
+	return raw.Read(func(fd uintptr) bool {
+		var first [1]byte
+		_, _, err := syscall.Recvfrom(int(fd), first[:], syscall.MSG_PEEK)
+		return err != syscall.EAGAIN //nolint:errorlint // a bare Errno
+	})
+}
 
 // readNow reads from a non-blocking socket.
 func readNow(fd uintptr, into []byte) (int, error) {

@@ -48,9 +48,9 @@ type counters struct {
 
 // Status reports the listener's state. It does not wait for the disk.
 func (s *Server) Status() Status {
-	s.mu.Lock()
-	connections := len(s.conns)
-	s.mu.Unlock()
+	s.admission.mu.Lock()
+	connections := len(s.admission.conns)
+	s.admission.mu.Unlock()
 	c := &s.counters
 	return Status{
 		Connections: connections, HeldConnections: c.held.Load(), PersistentSessions: c.sessions.Load(),

@@ -32,6 +32,7 @@ const opOverhead = 32
 // Stored times are milliseconds of the broker's uptime.
 type storedHead struct {
 	ClientID string `json:"client_id"`
+	User     string `json:"user"`
 	Expiry   uint32 `json:"expiry"`
 	EndsAt   int64  `json:"ends_at,omitempty"`
 	LeftAt   int64  `json:"left_at,omitempty"`
@@ -87,7 +88,7 @@ func (s *session) op(part string, value any) state.Op {
 }
 
 func (s *session) headOp() state.Op {
-	return s.op(headPart, storedHead{s.clientID, s.expiry, storedTime(s.endsAt), s.leftAt.Milliseconds()})
+	return s.op(headPart, storedHead{s.clientID, s.user.Name(), s.expiry, storedTime(s.endsAt), s.leftAt.Milliseconds()})
 }
 
 func (s *session) receivedOp() state.Op { return s.op(receivedPart, s.received.runs) }

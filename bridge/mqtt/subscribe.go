@@ -88,8 +88,11 @@ func subscriptionCost(name string) int {
 
 // subscribe returns the QoS granted, or why not. The caller holds s.writes.
 func (s *Server) subscribe(c *conn, name string, options packet.Options, identifier uint32) packet.Reason {
-	if _, _, valid := splitFilter(name); !valid {
+	if _, filter, valid := splitFilter(name); !valid {
 		return packet.TopicFilterInvalid
+	} else if !c.identity.MaySubscribe(filter) {
+		c.identity.Denied("subscribe", name)
+		return packet.NotAuthorized
 	}
 	session := c.session
 	isNew := session.subscriptions[name] == nil

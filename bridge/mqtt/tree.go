@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"ferry/bridge/mqtt/packet"
+	"ferry/broker/auth"
 )
 
 // subscription never changes once it is in the tree, but for its place.
@@ -112,17 +113,22 @@ func (n *node) remove(levels []string, sub *subscription) bool {
 	return len(n.children)+len(n.subscriptions)+len(n.groups) == 0
 }
 
-// pick takes turns among the connected members, or among all if none is connected.
-func (g *group) pick() *subscription {
+// pick takes turns among the connected members, or among the others if none is
+// connected. It passes over those who may not have the message, and may find nobody.
+func (g *group) pick(guard *auth.Guard, topic []byte) (away *subscription) {
 	size := uint32(len(g.members))
 	first := g.turn.Add(1)
 	for i := range size {
-		if sub := g.members[(first+i)%size]; sub.session.online.Load() {
+		switch sub := g.members[(first+i)%size]; {
+		case !sub.session.mayReceive(guard, topic):
+		case sub.session.online.Load():
 			g.turn.Add(i)
 			return sub
+		case away == nil:
+			away = sub
 		}
 	}
-	return g.members[first%size]
+	return away
 }
 
 // target is one copy of a message that a session is owed.
@@ -141,6 +147,8 @@ func (t target) isLogged() bool { return t.logged }
 
 // matcher is the scratch space of one walk through the tree.
 type matcher struct {
+	guard         *auth.Guard
+	topic         []byte
 	plain, shared []*subscription
 	lists         int // that plain was gathered from
 }
@@ -151,6 +159,7 @@ func (m *matcher) appendTargets(targets []target, t *tree, from *session, p *pac
 	if t.count.Load() == 0 {
 		return targets
 	}
+	m.topic = p.Topic
 	t.mu.RLock()
 	m.walk(&t.root, p.Topic, p.Topic[0] != '$')
 	t.mu.RUnlock()
@@ -173,7 +182,7 @@ func (m *matcher) appendTargets(targets []target, t *tree, from *session, p *pac
 	}
 	clear(m.plain)
 	clear(m.shared)
-	m.plain, m.shared, m.lists = m.plain[:0], m.shared[:0], 0
+	m.topic, m.plain, m.shared, m.lists = nil, m.plain[:0], m.shared[:0], 0
 	return targets
 }
 
@@ -218,7 +227,9 @@ func (m *matcher) gather(n *node) {
 	}
 	if len(n.groups) > 0 {
 		for _, g := range n.groups {
-			m.shared = append(m.shared, g.pick())
+			if sub := g.pick(m.guard, m.topic); sub != nil {
+				m.shared = append(m.shared, sub)
+			}
 		}
 	}
 }

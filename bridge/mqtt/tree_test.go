@@ -23,7 +23,7 @@ func TestTheTreeAndTheRetainedIndexAgreeWithPlainMatching(t *testing.T) {
 	var all []*subscription
 	for len(all) < 300 {
 		if filter := name("a", "ab", "", "$s", "+", "#"); route.ValidFilter(filter) {
-			all = append(all, &subscription{session: newSession(filter, false), filter: filter})
+			all = append(all, &subscription{session: newSession(filter, nil, false), filter: filter})
 			subscriptions.replace(nil, all[len(all)-1])
 		}
 	}

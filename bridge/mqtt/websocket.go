@@ -19,7 +19,7 @@ import (
 	"ferry/bridge/mqtt/packet"
 )
 
-const maxUpgradeSize = 16 << 10
+const maxUpgradeSize = 8 << 10
 
 // webEndpoint is a WebSocket listener. It reads the one HTTP request itself, so
 // that the limits on connections and on the time to CONNECT cover the upgrade too.
@@ -28,24 +28,24 @@ type webEndpoint struct {
 	origins []string
 }
 
-// upgrade puts a WebSocket on the connection.
-func (c *conn) upgrade() error {
-	limited := &io.LimitedReader{R: c.socket, N: maxUpgradeSize}
+// upgrade puts a WebSocket on the carrier.
+func (e *webEndpoint) upgrade(carrier net.Conn) (*webStream, error) {
+	limited := &io.LimitedReader{R: carrier, N: maxUpgradeSize}
 	reader := bufio.NewReaderSize(limited, smallShare)
 	request, err := http.ReadRequest(reader)
 	if err != nil {
 		if errors.Is(err, io.EOF) {
-			return err
+			return nil, err
 		}
-		return packet.Errorf(packet.ProtocolError, "no HTTP request came on a WebSocket listener")
+		return nil, packet.Errorf(packet.ProtocolError, "no HTTP request came on a WebSocket listener")
 	}
-	response := &upgradeResponse{socket: c.socket, reader: reader, header: http.Header{}}
+	response := &upgradeResponse{socket: carrier, reader: reader, header: http.Header{}}
 	var refusal string
 	switch {
-	case c.web.path != "" && request.URL.Path != c.web.path:
+	case e.path != "" && request.URL.Path != e.path:
 		refusal = "no MQTT at the path " + excerpt([]byte(request.URL.Path))
 		http.Error(response, refusal, http.StatusNotFound)
-	case !c.web.allows(request):
+	case !e.allows(request):
 		refusal = "the origin " + excerpt([]byte(request.Header.Get("Origin"))) + " is not in mqtt.allowed_origins"
 		http.Error(response, refusal, http.StatusForbidden)
 	default:
@@ -54,13 +54,12 @@ func (c *conn) upgrade() error {
 		ws, err := websocket.Accept(response, request, options)
 		if err == nil {
 			ws.SetReadLimit(-1) // packets are checked as they stream in
-			c.stream = &webStream{conn: ws}
-			return nil
+			return &webStream{conn: ws}, nil
 		}
 		refusal = excerpt([]byte(err.Error()))
 	}
 	_ = response.send()
-	return packet.Errorf(packet.ProtocolError, "%s", refusal)
+	return nil, packet.Errorf(packet.ProtocolError, "%s", refusal)
 }
 
 // allows keeps web pages out, unless they are listed. Ferry serves no page on this port, so

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"ferry/bridge/mqtt/packet"
+	"ferry/broker/auth"
 	"ferry/storage/state"
 )
 
@@ -12,6 +13,7 @@ const willOverhead = 384
 
 // will is stored from CONNECT on, so that a device which fails along with the gateway is still reported.
 type will struct {
+	user    *auth.Identity
 	encoded []byte // by appendMessage, with the properties as they came
 	delay   time.Duration
 	dueAt   time.Duration // never while its client is connected
@@ -20,31 +22,32 @@ type will struct {
 }
 
 // newWill returns nil if there is no memory for one.
-func (s *Server) newWill(p *packet.Publish) *will {
+func (s *Server) newWill(user *auth.Identity, p *packet.Publish) *will {
 	encoded := appendMessage(nil, content{Topic: p.Topic, Payload: p.Payload, Properties: p.Properties, QoS: p.QoS, Retain: p.Retain})
 	if !s.tables.take(len(encoded) + willOverhead) {
 		return nil
 	}
 	delay, _ := p.Properties.Number(packet.WillDelay)
-	return &will{encoded: encoded, delay: seconds(delay), dueAt: never}
+	return &will{user: user, encoded: encoded, delay: seconds(delay), dueAt: never}
 }
 
 func willKey(clientID string) string { return willPrefix + digest(clientID) }
 
 func (cl *client) willOp() state.Op {
 	value := binary.AppendUvarint([]byte{formatVersion}, uint64(storedTime(cl.will.dueAt)))
-	return state.Op{Key: willKey(cl.id), Value: append(appendField(value, []byte(cl.id)), cl.will.encoded...)}
+	value = appendField(appendField(value, []byte(cl.id)), []byte(cl.will.user.Name()))
+	return state.Op{Key: willKey(cl.id), Value: append(value, cl.will.encoded...)}
 }
 
 // restoreWill reads what willOp wrote.
 func (s *Server) restoreWill(value []byte, now time.Duration) bool {
 	f := fields{rest: value}
-	version, dueAt, id := f.byte(), restoredTime(int64(f.number())), string(f.bytes())
+	version, dueAt, id, user := f.byte(), restoredTime(int64(f.number())), string(f.bytes()), string(f.bytes())
 	m, ok := decodeMessage(f.rest)
 	if !ok || version != formatVersion {
 		return false
 	}
-	w := &will{encoded: append([]byte(nil), f.rest...), dueAt: dueAt, presumed: dueAt == never}
+	w := &will{user: s.guard.Identity(user), encoded: append([]byte(nil), f.rest...), dueAt: dueAt, presumed: dueAt == never}
 	cl := s.restoredClient(id)
 	if w.presumed {
 		delay, _ := m.Properties.Number(packet.WillDelay)
@@ -71,6 +74,11 @@ func (w *worker) publishWill(cl *client) error {
 	s, b := w.server, &w.batch
 	defer b.reset()
 	stored, _ := decodeMessage(cl.will.encoded)
+	if user := cl.will.user; !user.MayPublish(stored.Topic) {
+		user.Denied("will", excerpt(stored.Topic))
+		_, err := s.write(s.dropWill(cl))
+		return err
+	}
 	m := inbound{Publish: packet.Publish{
 		Topic: stored.Topic, Payload: stored.Payload, Properties: stored.Properties, QoS: stored.QoS, Retain: stored.Retain,
 	}}

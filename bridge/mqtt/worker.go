@@ -32,7 +32,7 @@ type worker struct {
 
 func newWorker(s *Server, router *route.Router) *worker {
 	w := &worker{server: s, buffer: make([]byte, readBufferSize)}
-	w.batch = publishBatch{server: s, records: router.NewBatch()}
+	w.batch = publishBatch{server: s, records: router.NewBatch(), matcher: matcher{guard: s.guard}}
 	w.resume, w.close = iter.Pull(func(yield func(error) bool) {
 		for yield(w.turn()) {
 		}

@@ -19,7 +19,7 @@ func (g *gateway) startMQTT(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	server, err := mqtt.New(ctx, g.broker, router, config, g.log)
+	server, err := mqtt.New(ctx, g.broker, router, g.guard, config, g.log)
 	if err != nil {
 		return err
 	}

@@ -11,7 +11,7 @@ import (
 
 // Hello describes a CONNECT.
 type Hello struct {
-	ID string
+	ID, User, Password string
 	// Resume clears the clean flag. In 5.0 it also asks for a session of an hour, unless Properties does.
 	Resume     bool
 	KeepAlive  uint16
@@ -78,8 +78,15 @@ func (h Hello) Encode(v packet.Version) []byte {
 		}
 		will = slices.Concat(properties(v, w.Properties), text(w.Topic), text(w.Payload))
 	}
+	var credentials []byte
+	if h.User != "" {
+		flags, credentials = flags|0x80, text(h.User)
+	}
+	if h.Password != "" {
+		flags, credentials = flags|0x40, append(credentials, text(h.Password)...)
+	}
 	return frame(0x10, text(name), []byte{byte(v), flags, byte(h.KeepAlive >> 8), byte(h.KeepAlive)},
-		properties(v, h.Properties), text(h.ID), will)
+		properties(v, h.Properties), text(h.ID), will, credentials)
 }
 
 // Append appends the PUBLISH.

@@ -60,6 +60,10 @@ func returnCode(reason Reason) byte {
 		return 1
 	case ClientIDNotValid:
 		return 2
+	case BadCredentials:
+		return 4
+	case NotAuthorized:
+		return 5
 	default:
 		return 3 // server unavailable
 	}

@@ -56,7 +56,10 @@ const (
 	ImplementationSpecific Reason = 0x83
 	UnsupportedVersion     Reason = 0x84
 	ClientIDNotValid       Reason = 0x85
+	BadCredentials         Reason = 0x86
+	NotAuthorized          Reason = 0x87
 	ServerUnavailable      Reason = 0x88
+	ServerBusy             Reason = 0x89
 	ServerShuttingDown     Reason = 0x8B
 	BadAuthMethod          Reason = 0x8C
 	KeepAliveTimeout       Reason = 0x8D

@@ -113,13 +113,14 @@ func BenchmarkConnections(b *testing.B) {
 			eachServer(b, func(b *testing.B, s server) {
 				publishers := connectAll(b, s.addr, connections, rounds, kind.hello)
 				b.ReportMetric(peakMiB(b, s.pid), "connected-MiB")
-				acked := 0
+				acked, serverCPU := 0, cpuTime(b, s.pid)
 				for round := range rounds {
 					acked += runAll(b, publishers, func(p *publisher) error { return p.run(1, func() bool { return p.sent <= round }) })
 					time.Sleep(250 * time.Millisecond)
 				}
 				peak := peakMiB(b, s.pid)
 				b.ReportMetric(0, "ns/op")
+				b.ReportMetric(float64((cpuTime(b, s.pid)-serverCPU).Microseconds())/float64(acked), "server-µs/msg")
 				b.ReportMetric(peak, "publishing-MiB")
 				if s.check(acked); peak > limitMiB {
 					b.Errorf("the peak was %.1f MiB", peak)

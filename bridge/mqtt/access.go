@@ -1,0 +1,91 @@
+package mqtt
+
+import (
+	"bytes"
+	"context"
+	"errors"
+
+	"ferry/bridge/mqtt/packet"
+	"ferry/broker/auth"
+	"ferry/configs"
+)
+
+var errNotAuthorized = packet.Errorf(packet.NotAuthorized, "a user name and password, or a certificate, is required")
+
+// credentials wait to be checked while the connection holds no worker.
+type credentials struct {
+	name     string
+	password []byte
+}
+
+// identify finds out who the client is: by its password, else its certificate, else as a stranger.
+func (c *conn) identify(request *packet.Connect) error {
+	if c.identity == nil {
+		guard := c.server.guard
+		if c.tls != nil && len(request.Password) == 0 {
+			state := c.tls.ConnectionState()
+			c.identity = guard.Certificate(&state)
+		}
+		if c.identity == nil && len(request.Username) > 0 && guard.HasUsers() {
+			c.in.credentials = &credentials{string(request.Username), bytes.Clone(request.Password)}
+			return errPassword
+		}
+		if c.identity == nil {
+			if c.identity = guard.Anonymous(); c.identity == nil {
+				return errNotAuthorized
+			}
+		}
+	}
+	if request.HasWill && !c.identity.MayPublish(request.Will.Topic) {
+		c.identity.Denied("will", excerpt(request.Will.Topic))
+		return packet.Errorf(packet.NotAuthorized, "the user may not publish to the will's topic")
+	}
+	if !c.server.admission.settle(c) {
+		return errGaveWay
+	}
+	return nil
+}
+
+func (c *conn) checkPassword(ctx context.Context) (err error) {
+	given := c.in.credentials
+	c.in.credentials = nil
+	ctx, cancel := context.WithTimeout(ctx, passwordTimeout)
+	defer cancel()
+	c.identity, err = c.server.guard.Password(ctx, c.socket.RemoteAddr().String(), given.name, given.password)
+	switch {
+	case err == nil:
+		return errFreshStack
+	case errors.Is(err, auth.ErrDenied):
+		return packet.Errorf(packet.BadCredentials, "%v", err)
+	case errors.Is(err, auth.ErrThrottled):
+		return packet.Errorf(packet.ServerBusy, "%v", err)
+	}
+	return packet.Errorf(packet.ServerBusy, "the password could not be checked in time")
+}
+
+// mayTake says whether id may have a client id that owner holds. It may if the owner can
+// no longer sign in, but it then inherits nothing.
+func mayTake(guard *auth.Guard, id, owner *auth.Identity) bool {
+	return owner == nil || sameUser(id, owner) || !guard.HasUsers() || owner.Name() == configs.Anonymous && guard.Anonymous() == nil
+}
+
+func sameUser(a, b *auth.Identity) bool { return a.Name() == b.Name() }
+
+// denyPublish refuses the connection's next message, after storing those before it.
+func (w *worker) denyPublish(m *inbound) error {
+	if err := w.storeStaged(); err != nil {
+		return err
+	}
+	c := w.conn
+	c.identity.Denied("publish", excerpt(m.Topic))
+	if m.QoS > 0 && c.version != packet.V5 { // which has no other way to say no
+		return packet.Errorf(packet.NotAuthorized, "the user may not publish to %q", excerpt(m.Topic))
+	}
+	w.reject(m, packet.NotAuthorized)
+	return nil
+}
+
+// mayReceive is asked for each delivery, as a reload can take away the right that a subscription had.
+func (s *session) mayReceive(guard *auth.Guard, topic []byte) bool {
+	return !guard.HasUsers() || s.user.MaySubscribe(string(topic))
+}
