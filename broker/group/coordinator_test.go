@@ -221,3 +221,18 @@ func TestMirrorShowsAsAReadOnlyGroup(t *testing.T) {
 		t.Fatalf("got %s, want %s", got, want)
 	}
 }
+
+func TestCommitsWorkWhenStorageIsFull(t *testing.T) {
+	b := brokertest.New(t, withTopic, func(o *broker.Options) {
+		o.MaxBytes, o.Mirrors = 32<<20, []broker.HoldSpec{{Name: "central", Topics: []string{"*"}}}
+	})
+	c := open(t, b, Options{})
+	var err error
+	for value := make([]byte, 100<<10); err == nil; {
+		_, err = b.Append(t.Context(), []broker.Message{{Partition: b.Topic("a").Partition(0), Record: batch.Record{Value: value}}})
+	}
+	check(t, err, broker.ErrFull)
+	joinAlone(t, c)
+	check(t, commitAt(t.Context(), c, "alone", 7), nil)
+	checkOffset(t, open(t, b.PowerCut(1), Options{}), "alone", 7)
+}

@@ -83,17 +83,18 @@ func (g *Groups) Run(ctx context.Context, connection Connection, streams Streams
 		case g.Delete:
 			return g.delete(ctx, s, ids)
 		case g.DeleteOffsets:
-			return s.eachGroup(ids, "delete offsets of", func(id string) error { return g.deleteOffsets(ctx, s, id) })
+			return s.eachGroup(ctx, ids, "delete offsets of", func(id string) error { return g.deleteOffsets(ctx, s, id) })
 		case g.ResetOffsets:
 			return g.reset(ctx, s, ids)
 		}
-		return s.eachGroup(ids, "describe", func(id string) error { return g.describe(ctx, s, id) })
+		return s.eachGroup(ctx, ids, "describe", func(id string) error { return g.describe(ctx, s, id) })
 	})
 }
 
-func (s *session) eachGroup(ids []string, verb string, fn func(id string) error) error {
+func (s *session) eachGroup(ctx context.Context, ids []string, verb string, fn func(id string) error) error {
 	var errs []error
 	for _, id := range ids {
+		s.awaitCoordinator(ctx, id)
 		err := fn(id)
 		if errors.Is(err, kerr.GroupAuthorizationFailed) && strings.HasPrefix(id, "ferry-mirror-") {
 			err = errors.New("it shows the position of a mirror, and is read-only")
@@ -103,6 +104,23 @@ func (s *session) eachGroup(ids []string, verb string, fn func(id string) error)
 		}
 	}
 	return s.lastOf(errs)
+}
+
+// awaitCoordinator waits out a coordinator that is starting or moving, for longer than
+// kgo does. Repeating the action itself would not do: a shift could be applied twice.
+func (s *session) awaitCoordinator(ctx context.Context, id string) {
+	for {
+		groups, err := s.admin.DescribeGroups(ctx, id)
+		err = cmp.Or(err, groups[id].Err)
+		if !errors.Is(err, kerr.CoordinatorNotAvailable) && !errors.Is(err, kerr.CoordinatorLoadInProgress) && !errors.Is(err, kerr.NotCoordinator) {
+			return
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(200 * time.Millisecond):
+		}
+	}
 }
 
 func consumerGroups(ctx context.Context, s *session) (kadm.ListedGroups, error) {
@@ -162,7 +180,7 @@ func (g *Groups) list(ctx context.Context, s *session) error {
 
 func (g *Groups) delete(ctx context.Context, s *session, ids []string) error {
 	var deleted []string
-	err := s.eachGroup(ids, "delete", func(id string) error {
+	err := s.eachGroup(ctx, ids, "delete", func(id string) error {
 		result, err := s.admin.DeleteGroup(ctx, id)
 		if err == nil {
 			deleted = append(deleted, id)

@@ -51,7 +51,7 @@ func (g *Groups) reset(ctx context.Context, s *session, ids []string) error {
 		s.notice("This is a dry run; add --execute to reset the offsets.")
 	}
 	var done []newOffset
-	err := s.eachGroup(ids, "reset", func(id string) error {
+	err := s.eachGroup(ctx, ids, "reset", func(id string) error {
 		plan, err := g.plan(ctx, s, id)
 		if err == nil && g.Execute {
 			err = execute(ctx, s, id, plan)
