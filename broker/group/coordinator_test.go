@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -228,7 +229,8 @@ func TestCommitsWorkWhenStorageIsFull(t *testing.T) {
 	})
 	c := open(t, b, Options{})
 	var err error
-	for value := make([]byte, 100<<10); err == nil; {
+	for value, noise := make([]byte, 100<<10), rand.NewChaCha8([32]byte{}); err == nil; {
+		_, _ = noise.Read(value) // or the broker makes room by compressing
 		_, err = b.Append(t.Context(), []broker.Message{{Partition: b.Topic("a").Partition(0), Record: batch.Record{Value: value}}})
 	}
 	check(t, err, broker.ErrFull)
