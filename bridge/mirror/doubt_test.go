@@ -336,7 +336,8 @@ func TestRandomFaultsLeaveOneCopy(t *testing.T) {
 			g.topic("t", 1+random.Int32N(4))
 			u.set(func() {
 				u.grow("t", 1+random.Int32N(6))
-				u.writeOnly = seed%2 == 1
+				// Nothing can stop a request that arrives after the read-back and is then forgotten.
+				u.writeOnly, u.onlyNewest = seed%2 == 1, seed%2 == 0
 				u.script = randomFates(u, rand.New(rand.NewPCG(seed, 1)))
 			})
 			g.start()

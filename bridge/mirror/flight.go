@@ -198,7 +198,7 @@ func (s *step) record(ctx context.Context, loads []*load) (ready bool, err error
 	if s.stage(); loads[0].part.attempt.producer == noProducer && len(fresh) == len(loads) {
 		return true, nil // upstream would not recognise a resend anyway
 	}
-	err = s.m.ledger.commit(ctx, s.more || s.feed.priority)
+	err = s.m.ledger.commit(ctx, s.more)
 	if ctx.Err() != nil || errors.Is(err, broker.ErrClosed) {
 		dropAttempts(fresh)
 		return false, err
@@ -306,8 +306,8 @@ func (f *flight) stage() {
 	}
 	var moves []broker.Move
 	for i, s := range f.spans {
-		if !f.feed.letters {
-			moves = append(moves, broker.Move{Partition: f.feed.topic.Partition(s.partition), Position: f.reached(i), PinnedTo: s.to})
+		if p := f.feed.topic.Partition(s.partition); !f.feed.letters {
+			moves = append(moves, broker.Move{Partition: p, Position: max(f.reached(i), f.m.hold.Position(p)), PinnedTo: s.to})
 		}
 	}
 	f.m.ledger.stage(f.key, value, moves...)

@@ -2,7 +2,10 @@ package mirror
 
 import (
 	"reflect"
+	"strconv"
 	"testing"
+
+	"ferry/configs"
 )
 
 func usualIntent() intent {
@@ -55,6 +58,21 @@ func FuzzDecodeIntent(f *testing.F) {
 			}
 		}
 	})
+}
+
+func TestTheLedgerSplitsWhatOneWriteCannotHold(t *testing.T) {
+	t.Parallel()
+	g := openGateway(t, []configs.Mirror{quickMirror("")})
+	l, value := newLedger(g.broker.Broker, g.broker.Hold("central")), make([]byte, 20_000)
+	keys := 3 * g.broker.State().MaxWrite() / len(value)
+	for i := range keys {
+		l.stage("mirror/central/"+strconv.Itoa(i), value)
+	}
+	must(t, l.commit(t.Context(), true))
+	must(t, g.broker.PowerCut(1).State().Scan("mirror/", func(string, []byte) error { keys--; return nil }))
+	if keys != 0 {
+		t.Fatalf("%d values are missing", keys)
+	}
 }
 
 func TestAnUnreadableIntentLosesNothing(t *testing.T) {

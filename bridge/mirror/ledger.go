@@ -1,8 +1,8 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -16,7 +16,7 @@ import (
 const (
 	// lazyWrite is how long progress may wait for an intent to share its write with. Progress that a
 	// crash forgets costs a resend, which upstream discards.
-	lazyWrite = time.Second
+	lazyWrite = 2 * time.Second
 	// faultPoll is how often a wait for the disk looks whether the disk has failed.
 	faultPoll = 200 * time.Millisecond
 )
@@ -34,6 +34,7 @@ type ledger struct {
 	mu     sync.Mutex
 	values map[string][]byte // nil deletes
 	moves  map[*broker.Partition]broker.Move
+	since  time.Time     // when the oldest of them was staged; zero if there is none
 	dirty  chan struct{} // tells writeLazily
 }
 
@@ -52,7 +53,10 @@ func (l *ledger) stage(key string, value []byte, moves ...broker.Move) {
 	for _, move := range moves {
 		l.moves[move.Partition] = move
 	}
-	signal(l.dirty)
+	if l.since.IsZero() {
+		l.since = time.Now()
+		signal(l.dirty)
+	}
 }
 
 // pin spares a partition's records up to end, also once a move that is already staged is written.
@@ -97,23 +101,42 @@ func (l *ledger) write(ctx context.Context) (*broker.Commit, error) {
 	}
 	l.mu.Lock()
 	values, moves := l.values, l.moves
-	l.values, l.moves = map[string][]byte{}, map[*broker.Partition]broker.Move{}
+	l.values, l.moves, l.since = map[string][]byte{}, map[*broker.Partition]broker.Move{}, time.Time{}
 	l.mu.Unlock()
-	if len(values) == 0 && len(moves) == 0 {
-		return l.last, nil
-	}
 
-	ops := make([]state.Op, 0, len(values))
-	for _, key := range slices.Sorted(maps.Keys(values)) {
-		ops = append(ops, state.Op{Key: key, Value: values[key]})
-	}
-	commit, err := l.hold.Advance(ctx, slices.Collect(maps.Values(moves)), ops...)
-	if err != nil {
+	if err := l.advance(ctx, slices.Collect(maps.Values(moves)), values); err != nil {
 		l.putBack(values, moves)
 		return nil, err
 	}
-	l.last = commit
-	return commit, nil
+	return l.last, nil
+}
+
+// advance makes one write, or several if one cannot hold everything. Commits finish in order, and
+// any first part of positions, then deletions, then intents is safe to recover from.
+func (l *ledger) advance(ctx context.Context, moves []broker.Move, values map[string][]byte) error {
+	const overhead = 256 // more than a position, or the framing of a value, takes
+	ops := make([]state.Op, 0, len(values))
+	for key, value := range values {
+		ops = append(ops, state.Op{Key: key, Value: value})
+	}
+	slices.SortFunc(ops, func(a, b state.Op) int {
+		return cmp.Or(cmp.Compare(len(a.Value), len(b.Value)), cmp.Compare(a.Key, b.Key))
+	})
+	for len(moves)+len(ops) > 0 {
+		room := l.broker.State().MaxWrite()
+		someMoves, someOps := min(len(moves), room/overhead), 0
+		for room -= someMoves * overhead; someMoves == len(moves) && someOps < len(ops); someOps++ {
+			if room -= len(ops[someOps].Key) + len(ops[someOps].Value) + overhead; room < 0 && someMoves+someOps > 0 {
+				break
+			}
+		}
+		commit, err := l.hold.Advance(ctx, moves[:someMoves], ops[:someOps]...)
+		if err != nil {
+			return err
+		}
+		l.last, moves, ops = commit, moves[someMoves:], ops[someOps:]
+	}
+	return nil
 }
 
 // putBack returns what could not be written, under anything staged since.
@@ -122,30 +145,30 @@ func (l *ledger) putBack(values map[string][]byte, moves map[*broker.Partition]b
 	defer l.mu.Unlock()
 	maps.Copy(values, l.values)
 	maps.Copy(moves, l.moves)
-	l.values, l.moves = values, moves
+	l.values, l.moves, l.since = values, moves, time.Now()
 	signal(l.dirty)
 }
 
-// writeLazily writes what no commit has taken along. It sleeps while nothing is staged.
+// writeLazily writes what no commit has taken along in time. It has no timer while nothing is staged.
 func (l *ledger) writeLazily(ctx context.Context) {
-	for {
-		select {
-		case <-l.dirty:
-		case <-ctx.Done():
-			return
-		}
-		if !sleep(ctx, lazyWrite) {
-			return
-		}
-		if l.broker.Fault() != nil {
-			signal(l.dirty)
-			continue
-		}
-		bounded, stop := untilFault(ctx, l.broker)
-		_, err := l.write(bounded)
-		stop()
-		if errors.Is(err, broker.ErrClosed) {
-			return
+	for ctx.Err() == nil {
+		l.mu.Lock()
+		since := l.since
+		l.mu.Unlock()
+		switch {
+		case since.IsZero():
+			select {
+			case <-l.dirty:
+			case <-ctx.Done():
+			}
+		case time.Since(since) < lazyWrite:
+			sleep(ctx, lazyWrite-time.Since(since))
+		case l.broker.Fault() != nil:
+			sleep(ctx, lazyWrite)
+		default:
+			bounded, stop := untilFault(ctx, l.broker)
+			_, _ = l.write(bounded) // what fails is staged again
+			stop()
 		}
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"strings"
 	"testing"
 	"time"
 
@@ -66,6 +67,29 @@ func TestStallsAtAnyPointLeakNothing(t *testing.T) {
 	if budget := g.broker.Budget(); !budget.TryReserve(budget.Size()) {
 		t.Fatal("the mirror did not give all its memory back")
 	}
+}
+
+func TestOneBrokerThatIsDownHoldsUpOnlyItsPartitions(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	second, err := faultproxy.Listen(u.addr)
+	must(t, err)
+	defer second.Close()
+	second.SetMode(faultproxy.Down)
+	u.set(func() { u.second = second.Addr() })
+	g := newGateway(t, u, func(m *configs.Mirror) { m.Brokers = []string{second.Addr(), u.proxy.Addr()} })
+	g.topic("t", 2)
+	g.padding = 1000
+	g.publish("t", 20, 1000)
+	g.start()
+	stranded := g.broker.Topic("t").Partition(1).HighWatermark()
+	g.await("partition 0", func() bool {
+		s := g.topicStatus("t")
+		return s.Backlog == stranded && strings.Contains(s.Problem, second.Addr())
+	})
+	u.set(func() { u.second = "" }) // leadership moves
+	g.drain()
+	g.expectOnce("t", u.records("t"))
 }
 
 func TestASlowBatchIsNotAStalledOne(t *testing.T) {

@@ -47,8 +47,8 @@ func (s *step) readBack(ctx context.Context) error {
 		if a.found == 0 && (ctx.Err() != nil || (cut || kerr.IsRetriable(err)) && a.failedScans < maxFailedScans) {
 			return err
 		}
-		if isAny(err, kerr.TopicAuthorizationFailed, wire.ErrUnsupported) {
-			s.target.noteUnreadable()
+		if denied := isAny(err, kerr.TopicAuthorizationFailed, wire.ErrUnsupported); denied || a.found > 0 {
+			s.target.noteUnreadable(denied)
 		}
 		a.checked, a.failedScans = true, 0
 	}

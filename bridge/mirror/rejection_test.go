@@ -2,6 +2,8 @@ package mirror
 
 import (
 	"encoding/json"
+	"errors"
+	"fmt"
 	"math"
 	"net/http"
 	"net/http/httptest"
@@ -15,6 +17,7 @@ import (
 
 	"ferry/broker"
 	"ferry/configs"
+	"ferry/internal/faultproxy"
 	"ferry/storage/batch"
 )
 
@@ -93,6 +96,48 @@ func TestATooLargeRecordIsSetAsideAndCanBeResent(t *testing.T) {
 	if len(resent) != 1 || resent[0].headers["ferry-guid"] != guid || len(resent[0].headers) != 3 ||
 		resent[0].partition != broker.PartitionFor(big.Key, 3) {
 		t.Fatalf("got %d records; the first has %v", len(resent), resent[0].headers)
+	}
+}
+
+func TestAFullGatewayWithPoisonAtItsHeadDrains(t *testing.T) {
+	for _, dropOldest := range []bool{false, true} {
+		t.Run(fmt.Sprint("drop_oldest ", dropOldest), func(t *testing.T) {
+			t.Parallel()
+			const maxBytes = 24 << 20
+			u := newUpstream(t)
+			u.set(func() { u.script = sizeLimit(300 << 10) })
+			g := openGateway(t, []configs.Mirror{quickMirror(u.proxy.Addr(), func(m *configs.Mirror) { m.Compression = "none" })},
+				func(o *broker.Options) { o.MaxBytes, o.DropOldest = maxBytes, dropOldest })
+			g.topic("t", 1)
+			g.write("t", 0, batch.Record{Value: make([]byte, 500<<10)})
+			interrupted := u.interruptNext(fate{loseBatch: true})
+			g.start()
+			g.awaitEvent("a batch", interrupted)
+			p, value := g.broker.Topic("t").Partition(0), make([]byte, 50<<10)
+			for range 3 * maxBytes / len(value) {
+				commit, err := g.broker.Append(t.Context(), []broker.Message{{Partition: p, Record: batch.Record{Value: value}}})
+				if dropOldest || !errors.Is(err, broker.ErrFull) {
+					must(t, err)
+					must(t, commit.Wait(t.Context()))
+				}
+			}
+			u.set(func() { u.script = sizeLimit(300 << 10) })
+			u.proxy.SetMode(faultproxy.Pass)
+			g.await("all to be delivered or reported", func() bool {
+				s := g.status()
+				return s.Backlog == 0 && s.DeadLetters == 1 && g.quiet()
+			})
+			g.drain()
+			accounted := int64(len(u.records("t")))
+			for _, r := range u.records(broker.TopicGaps) {
+				var gap broker.Gap
+				must(t, json.Unmarshal([]byte(r.value), &gap))
+				accounted += gap.Records
+			}
+			if letters := g.local(broker.TopicDeadLetters); accounted != p.HighWatermark() || len(letters) != 1 {
+				t.Fatalf("%d of %d records are accounted for, with %d letters", accounted, p.HighWatermark(), len(letters))
+			}
+		})
 	}
 }
 

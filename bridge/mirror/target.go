@@ -274,8 +274,8 @@ func (t *target) maySend(durable bool) bool {
 	return true
 }
 
-func (t *target) noteUnreadable() {
+func (t *target) noteUnreadable(unreadable bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.unreadable = true
+	t.unreadable = unreadable
 }

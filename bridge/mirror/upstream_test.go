@@ -1,13 +1,14 @@
 package mirror
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/binary"
 	"io"
 	"math"
 	"net"
+	"net/netip"
 	"slices"
-	"strconv"
 	"sync"
 	"testing"
 	"time"
@@ -25,6 +26,7 @@ import (
 type upstream struct {
 	t     *testing.T
 	proxy *faultproxy.Proxy
+	addr  string // behind the proxy
 
 	mu       sync.Mutex
 	cluster  string
@@ -34,6 +36,11 @@ type upstream struct {
 
 	writeOnly, noIdempotence, denyCreate, autoCreate bool
 	denied                                           string // a topic
+	// second, if set, is the address of another broker, which leads the odd partitions.
+	second string
+	// onlyNewest drops what is still on its way over a connection that the mirror has replaced.
+	onlyNewest bool
+	newest     net.Conn
 	// script may decide a batch's fate before the usual rules do.
 	script func(topic string, b batch.Batch) fate
 }
@@ -60,9 +67,9 @@ func newUpstream(t *testing.T) *upstream {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	must(t, err)
-	u := &upstream{t: t}
+	u := &upstream{t: t, addr: listener.Addr().String()}
 	u.recreate()
-	u.proxy, err = faultproxy.Listen(listener.Addr().String())
+	u.proxy, err = faultproxy.Listen(u.addr)
 	must(t, err)
 	var serving sync.WaitGroup
 	serving.Go(func() {
@@ -133,7 +140,7 @@ func (u *upstream) serve(conn net.Conn) {
 			return
 		}
 		response := request.ResponseKind()
-		if !u.answer(request, response) {
+		if !u.answer(conn, request, response) {
 			return
 		}
 		out = response.AppendTo(out)
@@ -144,9 +151,14 @@ func (u *upstream) serve(conn net.Conn) {
 	}
 }
 
-func (u *upstream) answer(request kmsg.Request, response kmsg.Response) bool {
+func (u *upstream) answer(conn net.Conn, request kmsg.Request, response kmsg.Response) bool {
 	u.mu.Lock()
 	defer u.mu.Unlock()
+	if request.Key() == kmsg.ApiVersions.Int16() {
+		u.newest = conn
+	} else if u.onlyNewest && conn != u.newest {
+		return false
+	}
 	switch r := response.(type) {
 	case *kmsg.ApiVersionsResponse:
 		for _, key := range []kmsg.Key{kmsg.Produce, kmsg.Fetch, kmsg.ListOffsets, kmsg.Metadata, kmsg.CreateTopics, kmsg.InitProducerID} {
@@ -178,10 +190,12 @@ func (u *upstream) answer(request kmsg.Request, response kmsg.Response) bool {
 }
 
 func (u *upstream) metadata(request *kmsg.MetadataRequest, r *kmsg.MetadataResponse) {
-	host, port, _ := net.SplitHostPort(u.proxy.Addr())
-	number, _ := strconv.Atoi(port)
-	cluster, name := u.cluster, *request.Topics[0].Topic
-	r.ClusterID, r.Brokers = &cluster, []kmsg.MetadataResponseBroker{{Host: host, Port: int32(number)}}
+	for id, addr := range []string{u.proxy.Addr(), cmp.Or(u.second, u.proxy.Addr())} {
+		parsed := netip.MustParseAddrPort(addr)
+		r.Brokers = append(r.Brokers, kmsg.MetadataResponseBroker{NodeID: int32(id), Host: parsed.Addr().String(), Port: int32(parsed.Port())})
+	}
+	name := *request.Topics[0].Topic
+	r.ClusterID = new(u.cluster)
 	if u.autoCreate && request.AllowAutoTopicCreation {
 		u.grow(name, 2)
 	}
@@ -189,7 +203,7 @@ func (u *upstream) metadata(request *kmsg.MetadataRequest, r *kmsg.MetadataRespo
 	if topic := u.topics[name]; topic != nil {
 		described.ErrorCode, described.TopicID = 0, topic.id
 		for i := range topic.partitions {
-			described.Partitions = append(described.Partitions, kmsg.MetadataResponseTopicPartition{Partition: int32(i)})
+			described.Partitions = append(described.Partitions, kmsg.MetadataResponseTopicPartition{Partition: int32(i), Leader: int32(i % 2)})
 		}
 	}
 	r.Topics = append(r.Topics, described)
