@@ -1,0 +1,208 @@
+//go:build interop
+
+// Package clients proves that stock Kafka clients and Kafka's own tools work with Ferry.
+//
+// With FERRY_REFERENCE=1 the same tests run against Apache Kafka, which tells a fault in a test
+// from a fault in Ferry.
+package clients
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/test/gateway"
+	"ferry/test/peers"
+)
+
+const (
+	topic      = "readings"
+	group      = "line-1"
+	partitions = 4
+)
+
+type record struct {
+	partition  int32
+	offset     int64
+	key, value string
+}
+
+func (r record) String() string {
+	return fmt.Sprint(r.partition, " ", r.offset, " ", r.key, " ", r.value)
+}
+
+type server interface {
+	Start()
+	Stop()
+	Kill()
+}
+
+// broker is the server under test, with a client of the test's own to look into it.
+type broker struct {
+	server
+	t         *testing.T
+	addr      string
+	topicsDir string
+}
+
+func startBroker(t *testing.T) *broker {
+	if os.Getenv("FERRY_REFERENCE") != "" {
+		kafka := peers.StartKafka(t, peers.KafkaOptions{})
+		return &broker{kafka, t, kafka.DirectAddr, kafka.DataDir}
+	}
+	ferry := gateway.Start(t, "")
+	return &broker{ferry, t, ferry.KafkaAddr, filepath.Join(ferry.DataDir, "topics")}
+}
+
+// with lends a new client, so that no connection is left over from before a restart.
+func (b *broker) with(use func(context.Context, *kgo.Client) error, options ...kgo.Opt) error {
+	client, err := kgo.NewClient(append(options, kgo.SeedBrokers(b.addr), kgo.MetadataMinAge(100*time.Millisecond))...)
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	ctx, cancel := context.WithTimeout(b.t.Context(), peers.Patience)
+	defer cancel()
+	return use(ctx, client)
+}
+
+func (b *broker) must(err error) {
+	b.t.Helper()
+	if err != nil {
+		b.t.Fatal(err)
+	}
+}
+
+func (b *broker) createTopic() {
+	b.t.Helper()
+	b.must(b.with(func(ctx context.Context, client *kgo.Client) error {
+		_, err := kadm.NewClient(client).CreateTopic(ctx, partitions, 1, nil, topic)
+		return err
+	}))
+}
+
+// addRound appends three records to each partition and returns them.
+func (b *broker) addRound(name string) []record {
+	b.t.Helper()
+	var sent []*kgo.Record
+	for i := range 3 * partitions {
+		r := kgo.KeyStringRecord(fmt.Sprint(name, "-", i), name)
+		r.Topic, r.Partition = topic, int32(i%partitions)
+		sent = append(sent, r)
+	}
+	b.must(b.with(func(ctx context.Context, client *kgo.Client) error {
+		return client.ProduceSync(ctx, sent...).FirstErr()
+	}, kgo.RecordPartitioner(kgo.ManualPartitioner())))
+	return plain(sent)
+}
+
+// readAll returns every record of the topic.
+func (b *broker) readAll() []record {
+	b.t.Helper()
+	var all []*kgo.Record
+	b.must(b.with(func(ctx context.Context, client *kgo.Client) error {
+		ends, err := kadm.NewClient(client).ListEndOffsets(ctx, topic)
+		total := 0
+		ends.Each(func(end kadm.ListedOffset) { total += int(end.Offset) })
+		for err = cmp.Or(err, ends.Error()); err == nil && len(all) < total; {
+			fetches := client.PollFetches(ctx)
+			all, err = append(all, fetches.Records()...), fetches.Err()
+		}
+		return err
+	}, kgo.ConsumeTopics(topic), kgo.FetchMaxWait(100*time.Millisecond)))
+	return plain(all)
+}
+
+func plain(records []*kgo.Record) []record {
+	out := make([]record, len(records))
+	for i, r := range records {
+		out[i] = record{r.Partition, r.Offset, string(r.Key), string(r.Value)}
+	}
+	return out
+}
+
+// awaitCommits waits until the group has committed the end of every partition.
+func (b *broker) awaitCommits() {
+	b.t.Helper()
+	b.await("the group to commit", func(ctx context.Context, admin *kadm.Client) error {
+		ends, endsErr := admin.ListEndOffsets(ctx, topic)
+		commits, commitsErr := admin.FetchOffsets(ctx, group)
+		if err := cmp.Or(endsErr, commitsErr, ends.Error(), commits.Error()); err != nil {
+			return err
+		}
+		for p := range int32(partitions) {
+			if at, end := commits[topic][p].At, ends[topic][p].Offset; at != end {
+				return fmt.Errorf("partition %d ends at %d and is committed at %d", p, end, at)
+			}
+		}
+		return nil
+	})
+}
+
+// awaitShares waits until the group is stable with that many members and an equal share for each.
+func (b *broker) awaitShares(members int) {
+	b.t.Helper()
+	b.await(fmt.Sprint("a stable group of ", members), func(ctx context.Context, admin *kadm.Client) error {
+		groups, err := admin.DescribeGroups(ctx, group)
+		if err != nil {
+			return err
+		}
+		var shares []int
+		for _, member := range groups[group].Members {
+			if assigned, ok := member.Assigned.AsConsumer(); ok && len(assigned.Topics) == 1 {
+				shares = append(shares, len(assigned.Topics[0].Partitions))
+			} else {
+				shares = append(shares, 0)
+			}
+		}
+		if groups[group].State != "Stable" || !slices.Equal(shares, slices.Repeat([]int{partitions / members}, members)) {
+			return fmt.Errorf("it is %q, with shares of %v partitions", groups[group].State, shares)
+		}
+		return nil
+	})
+}
+
+func (b *broker) await(what string, check func(context.Context, *kadm.Client) error) {
+	b.t.Helper()
+	b.must(b.with(func(ctx context.Context, client *kgo.Client) error {
+		peers.Eventually(b.t, what, func() error { return check(ctx, kadm.NewClient(client)) })
+		return nil
+	}))
+}
+
+// segments returns the .log files of a partition. The broker must be stopped.
+func (b *broker) segments(topic string, partition int32) []string {
+	b.t.Helper()
+	files, err := filepath.Glob(filepath.Join(b.topicsDir, fmt.Sprint(topic, "-", partition), "*.log"))
+	b.must(err)
+	return files
+}
+
+// storedCodecs returns the codec of the batch on disk that holds each offset of a partition.
+func (b *broker) storedCodecs(partition int32) map[int64]string {
+	b.t.Helper()
+	const lengthEnd, codecBits = 12, 7
+	stored := map[int64]string{}
+	for _, file := range b.segments(topic, partition) {
+		data, err := os.ReadFile(file)
+		b.must(err)
+		for ; len(data) > 0; data = data[lengthEnd+binary.BigEndian.Uint32(data[8:]):] {
+			var batch kmsg.RecordBatch
+			b.must(batch.ReadFrom(data))
+			for delta := range int64(batch.LastOffsetDelta) + 1 {
+				stored[batch.FirstOffset+delta] = codecs[batch.Attributes&codecBits]
+			}
+		}
+	}
+	return stored
+}

@@ -1,0 +1,56 @@
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
+import java.time.Duration;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.Future;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.producer.KafkaProducer;
+import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.serialization.StringDeserializer;
+import org.apache.kafka.common.serialization.StringSerializer;
+
+/** Drives the Java client. drivers_test.go describes the commands. */
+public class Driver {
+    public static void main(String[] args) throws Exception {
+        if (args[0].equals("produce")) {
+            produce(args[1], args[2]);
+        } else {
+            consume(args[1], args[2], args[3]);
+        }
+    }
+
+    static void produce(String broker, String topic) throws Exception {
+        var producers = new HashMap<String, KafkaProducer<String, String>>();
+        var results = new ArrayList<Future<?>>();
+        for (String line : new BufferedReader(new InputStreamReader(System.in)).lines().toList()) {
+            String[] fields = line.split(" ");
+            var producer = producers.computeIfAbsent(fields[0], codec -> new KafkaProducer<>(
+                    Map.of("bootstrap.servers", broker, "compression.type", codec),
+                    new StringSerializer(), new StringSerializer()));
+            results.add(producer.send(new ProducerRecord<>(topic, fields[1], fields[2])));
+        }
+        for (var result : results) {
+            result.get();
+        }
+        producers.values().forEach(KafkaProducer::close);
+    }
+
+    static void consume(String broker, String topic, String group) {
+        var consumer = new KafkaConsumer<>(Map.of(
+                "bootstrap.servers", broker,
+                "group.id", group,
+                "auto.offset.reset", "earliest",
+                "auto.commit.interval.ms", 200,
+                "session.timeout.ms", 6000,
+                "heartbeat.interval.ms", 500), new StringDeserializer(), new StringDeserializer());
+        consumer.subscribe(List.of(topic));
+        while (true) {
+            for (var record : consumer.poll(Duration.ofMillis(200))) {
+                System.out.println(record.partition() + " " + record.offset() + " " + record.key() + " " + record.value());
+            }
+        }
+    }
+}

@@ -1,0 +1,44 @@
+"""Drives confluent-kafka. drivers_test.go describes the commands."""
+
+import sys
+from itertools import groupby
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
+
+
+def delivered(error: KafkaError | None, _: Message) -> None:
+    if error:
+        raise KafkaException(error)
+
+
+def produce(broker: str, topic: str) -> None:
+    for codec, lines in groupby((line.split() for line in sys.stdin), key=lambda fields: fields[0]):
+        producer = Producer({"bootstrap.servers": broker, "compression.type": codec, "enable.idempotence": True})
+        producer.list_topics(topic, timeout=60)  # or it looks the topic up only at its next scan, a second later
+        for _, key, value in lines:
+            producer.produce(topic, key=key, value=value, on_delivery=delivered)
+        if producer.flush(60):
+            sys.exit("some records were not acknowledged")
+
+
+def consume(broker: str, topic: str, group: str) -> None:
+    consumer = Consumer(
+        {
+            "bootstrap.servers": broker,
+            "group.id": group,
+            "auto.offset.reset": "earliest",
+            "auto.commit.interval.ms": 200,
+            "session.timeout.ms": 6000,
+            "heartbeat.interval.ms": 500,
+            "check.crcs": True,
+        }
+    )
+    consumer.subscribe([topic])
+    while True:
+        record = consumer.poll()
+        if record.error():
+            raise KafkaException(record.error())
+        print(record.partition(), record.offset(), record.key().decode(), record.value().decode(), flush=True)
+
+
+{"produce": produce, "consume": consume}[sys.argv[1]](*sys.argv[2:])
