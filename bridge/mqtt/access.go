@@ -7,7 +7,6 @@ import (
 
 	"ferry/bridge/mqtt/packet"
 	"ferry/broker/auth"
-	"ferry/configs"
 )
 
 var errNotAuthorized = packet.Errorf(packet.NotAuthorized, "a user name and password, or a certificate, is required")
@@ -65,8 +64,8 @@ func (c *conn) checkPassword(ctx context.Context) (err error) {
 
 // mayTake says whether id may have a client id that owner holds. It may if the owner can
 // no longer sign in, but it then inherits nothing.
-func mayTake(guard *auth.Guard, id, owner *auth.Identity) bool {
-	return owner == nil || sameUser(id, owner) || !guard.HasUsers() || owner.Name() == configs.Anonymous && guard.Anonymous() == nil
+func mayTake(id, owner *auth.Identity) bool {
+	return owner == nil || sameUser(id, owner) || !owner.Exists()
 }
 
 func sameUser(a, b *auth.Identity) bool { return a.Name() == b.Name() }

@@ -189,7 +189,7 @@ func TestASessionStaysItsUsersUntilThatUserIsGone(t *testing.T) {
 	c := r.greet(v3, stored(as("line1", "valve")), "CONNACK present")
 	c.Expect("PUBLISH cmd/line1=open qos1")
 	r.connect(v3, stored(as("line1", "from before"))).Ping()
-	r.setUsers()
+	r.setUsers(root)
 	r.connect(v3, stored(as("root", "valve"))).Ping()
 	c.Expect(mqtttest.Closed)
 }

@@ -5,6 +5,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 
 	"ferry/bridge/mqtt/packet"
 )
@@ -13,6 +14,8 @@ var errGaveWay = packet.Errorf(packet.ServerBusy, "it had not signed in and its 
 
 // admission counts connections against the limits, each by its weight.
 type admission struct {
+	count atomic.Int32 // of conns
+
 	mu        sync.Mutex
 	closing   bool
 	listeners []net.Listener
@@ -60,6 +63,7 @@ func (s *Server) admit(c *conn) bool {
 		}
 	}
 	a.conns[c] = struct{}{}
+	a.count.Add(1)
 	a.load += c.place.weight
 	a.byAddress[c.place.address] += c.place.weight
 	c.place.stranger = a.strangers.PushBack(c)
@@ -111,6 +115,7 @@ func (s *Server) forget(c *conn) {
 	a := &s.admission
 	a.mu.Lock()
 	delete(a.conns, c)
+	a.count.Add(-1)
 	a.vacate(c)
 	a.mu.Unlock()
 	s.serving.Done()

@@ -51,7 +51,7 @@ func (r *registry) claim(id string, c *conn) (*client, error) {
 		cl = &client{id: id}
 		r.byID[id] = cl
 	}
-	if !mayTake(c.server.guard, c.identity, cl.user) {
+	if !mayTake(c.identity, cl.user) {
 		c.identity.Denied("take over the session", id)
 		return nil, packet.Errorf(packet.NotAuthorized, "the client id belongs to another user")
 	}

@@ -36,6 +36,8 @@ type conn struct {
 	tls      *tls.Conn
 	stream   io.ReadWriter // the topmost layer
 
+	spot spot
+
 	// Set by CONNECT and constant afterwards.
 	version   packet.Version
 	bridge    bool
@@ -77,7 +79,8 @@ func newConn(s *Server, socket net.Conn, e *endpoint) *conn {
 		}
 	}
 	c.in.onReadable, c.out.onWritable = c.onReadable, c.onWritable
-	c.out.holds = 1 // until CONNACK
+	c.in.drained = true // it may never send a byte
+	c.out.holds = 1     // until CONNACK
 	c.deadline.Store(int64(s.clock.Mono() + connectTimeout))
 	return c
 }
@@ -92,9 +95,11 @@ func (c *conn) open() {
 }
 
 func (c *conn) serve() {
-	if err := c.readPackets(); errors.Is(err, errFreshStack) {
+	switch err := c.readPackets(); {
+	case errors.Is(err, errParked):
+	case errors.Is(err, errFreshStack):
 		go c.serve()
-	} else {
+	default:
 		c.finish(err)
 	}
 }
@@ -123,6 +128,7 @@ func (c *conn) stop(cause error) {
 	if c.cancel != nil {
 		c.cancel()
 	}
+	c.server.parking.unpark(c)
 }
 
 func (c *conn) stopCause() error {

@@ -20,8 +20,12 @@ var (
 	errHeld        = errors.New("storage refuses the next message")
 	errClientInUse = errors.New("the client's last connection has not finished")
 	errPassword    = errors.New("the password is to be checked")
-	// errFreshStack is what readPackets returns to be run again in a new goroutine.
+)
+
+// After these, readPackets is run again in another goroutine.
+var (
 	errFreshStack = errors.New("the password was right")
+	errParked     = errors.New("the connection is parked")
 )
 
 // input is the reading side of a connection.
@@ -36,6 +40,7 @@ type input struct {
 	onReadable func(fd uintptr) bool
 	worker     *worker // holds the bytes that onReadable read
 	filled     int
+	drained    bool // the last read left the socket empty
 	err        error
 	buffer     []byte // for a stream that must be read blocking
 
@@ -59,10 +64,12 @@ func (c *conn) readPackets() error {
 			err = c.handle(<-c.server.workers, c.in.carry)
 		case size > readBufferSize || size > smallShare && c.carryQuota().crowded():
 			err = c.readLarge(size)
-		case c.raw != nil:
-			err = c.readSocket()
-		default:
+		case c.raw == nil:
 			err = c.readStream()
+		case c.in.drained && c.tryPark():
+			return errParked
+		default:
+			err = c.readSocket()
 		}
 		if err != nil {
 			if err = c.resume(err); err != nil {
@@ -171,6 +178,15 @@ func (c *conn) beforeRead() error {
 	return c.socket.SetReadDeadline(now.Add(drainQuiet))
 }
 
+// tryPark gives up the goroutine, if there are enough connections for that to matter.
+func (c *conn) tryPark() bool {
+	if c.in.drained = false; c.server.admission.count.Load() <= parkAbove {
+		return false
+	}
+	c.nextBeat.Store(0)
+	return c.server.parking.park(c)
+}
+
 // readSocket waits for bytes without a buffer, and reads them into a worker's.
 func (c *conn) readSocket() error {
 	if err := c.beforeRead(); err != nil {
@@ -200,7 +216,7 @@ func (c *conn) onReadable(fd uintptr) (done bool) {
 	}
 	n, err := readNow(fd, room)
 	if n > 0 {
-		c.in.worker, c.in.filled = w, copy(w.buffer, c.in.carry)+n
+		c.in.worker, c.in.filled, c.in.drained = w, copy(w.buffer, c.in.carry)+n, n < len(room)
 		return true
 	}
 	c.server.workers <- w

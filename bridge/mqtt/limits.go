@@ -61,12 +61,14 @@ const (
 	willGrace = 60 * time.Second
 )
 
-// Tests shorten these.
+// Tests lower these.
 var (
 	// tick is the precision of keep-alives, expiries and will delays.
 	tick = 500 * time.Millisecond
 	// lingerTime is how long a client has to hang up after the server's last packet.
 	lingerTime = time.Second
+	// parkAbove is how many connections may each keep a goroutine while idle.
+	parkAbove int32 = 512
 )
 
 // quota counts bytes against a limit. It never makes anyone wait.

@@ -35,6 +35,7 @@ var number, user = mqtttest.Number, mqtttest.User
 
 func TestMain(m *testing.M) {
 	tick, lingerTime = 5*time.Millisecond, 50*time.Millisecond
+	parkAbove = 1 // most tests then have connections of both kinds
 	goleak.VerifyTestMain(m)
 }
 

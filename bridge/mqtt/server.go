@@ -1,13 +1,13 @@
 // Package mqtt is Ferry's own MQTT 3.1, 3.1.1 and 5.0 broker.
 //
-// A connection is one goroutine that only waits for its socket. When bytes
-// arrive it borrows a worker, which parses all of them and stores their messages
+// A connection is one goroutine that only waits for its socket, or none once there
+// are many. When bytes arrive it borrows a worker, which parses all of them and stores their messages
 // with one append. Replies wait behind the commit that makes them true, and go
 // out together when it is synced. Messages for subscribers are written by a few
 // senders that never wait for a socket.
 //
 // Locks are taken in this order: Server.writes, session.mu, output.mu, conn.mu.
-// The admission's lock comes before output.mu and the registry's before conn.mu; the others are leaves.
+// The admission's lock comes before output.mu and the registry's before conn.mu; the others come last.
 package mqtt
 
 import (
@@ -49,6 +49,7 @@ type Server struct {
 	serving    sync.WaitGroup // accept loops and connections
 
 	workers chan *worker
+	parking *parking
 	sending sendQueue
 	commits commitWaiters
 
@@ -93,6 +94,11 @@ func New(ctx context.Context, b *broker.Broker, router *route.Router, guard *aut
 		s.cancel()
 		return nil, fmt.Errorf("restoring MQTT sessions: %w", err)
 	}
+	if s.parking, err = newParking(); err != nil {
+		s.cancel()
+		return nil, fmt.Errorf("watching MQTT sockets: %w", err)
+	}
+	s.background.Go(s.parking.run)
 	s.workers = make(chan *worker, min(max(2*runtime.GOMAXPROCS(0), minWorkers), maxWorkers))
 	for range cap(s.workers) {
 		s.workers <- newWorker(s, router)
@@ -205,6 +211,7 @@ func (s *Server) Close() {
 	s.serving.Wait()
 	giveUp.Stop()
 	s.cancel()
+	s.parking.close()
 	s.sending.close()
 	s.background.Wait()
 	for range cap(s.workers) {

@@ -48,12 +48,9 @@ type counters struct {
 
 // Status reports the listener's state. It does not wait for the disk.
 func (s *Server) Status() Status {
-	s.admission.mu.Lock()
-	connections := len(s.admission.conns)
-	s.admission.mu.Unlock()
 	c := &s.counters
 	return Status{
-		Connections: connections, HeldConnections: c.held.Load(), PersistentSessions: c.sessions.Load(),
+		Connections: int(s.admission.count.Load()), HeldConnections: c.held.Load(), PersistentSessions: c.sessions.Load(),
 		Subscriptions:    s.subscriptions.count.Load(),
 		RetainedMessages: s.retained.count.Load(), RetainedBytes: s.retained.bytes.used.Load(),
 		QueueDiskBytes: s.queueLog.Bytes(), QueueMemoryBytes: s.queued.used.Load(),

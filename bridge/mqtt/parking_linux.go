@@ -1,0 +1,98 @@
+package mqtt
+
+import (
+	"errors"
+	"os"
+	"runtime"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// parking watches the sockets of connections that have given up their goroutine,
+// whose stack would be most of what an idle connection costs.
+type parking struct {
+	epoll *os.File
+	fd    int
+
+	mu     sync.Mutex
+	parked map[int32]*conn // by socket
+}
+
+// spot is what parking keeps in a connection, under its own lock.
+type spot struct {
+	fd    int32
+	known bool // to epoll
+}
+
+func newParking() (*parking, error) {
+	fd, err := unix.EpollCreate1(unix.EPOLL_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	// Non-blocking, it is waited for by Go's own poller and holds no thread.
+	if err := unix.SetNonblock(fd, true); err != nil {
+		return nil, errors.Join(err, unix.Close(fd))
+	}
+	return &parking{epoll: os.NewFile(uintptr(fd), "epoll"), fd: fd, parked: make(map[int32]*conn)}, nil
+}
+
+// park reports whether c will be served anew when it has bytes or is stopped. If so, the caller must not touch it again.
+func (p *parking) park(c *conn) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	op := unix.EPOLL_CTL_MOD
+	if !c.spot.known {
+		op = unix.EPOLL_CTL_ADD
+		if c.raw.Control(func(fd uintptr) { c.spot.fd = int32(fd) }) != nil {
+			return false
+		}
+	}
+	event := unix.EpollEvent{Events: unix.EPOLLIN | unix.EPOLLONESHOT, Fd: c.spot.fd}
+	if c.stopped.Load() || unix.EpollCtl(p.fd, op, int(c.spot.fd), &event) != nil {
+		return false
+	}
+	c.spot.known, p.parked[c.spot.fd] = true, c
+	return true
+}
+
+// unpark serves c if it is parked.
+func (p *parking) unpark(c *conn) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.parked[c.spot.fd] == c {
+		p.serve(c.spot.fd)
+	}
+}
+
+func (p *parking) serve(fd int32) {
+	if c := p.parked[fd]; c != nil {
+		delete(p.parked, fd)
+		c.markBusy()
+		go c.serve()
+	}
+}
+
+func (p *parking) run() {
+	raw, err := p.epoll.SyscallConn()
+	var events [64]unix.EpollEvent
+	var count int
+	poll := func(fd uintptr) bool {
+		var err error
+		count, err = unix.EpollWait(int(fd), events[:], 0)
+		return count > 0 || errors.Is(err, unix.EINTR)
+	}
+	for err == nil && raw.Read(poll) == nil {
+		p.mu.Lock()
+		for _, event := range events[:max(count, 0)] {
+			p.serve(event.Fd)
+		}
+		p.mu.Unlock()
+		if count == len(events) {
+			runtime.Gosched() // so that these are done before more are started
+		}
+	}
+}
+
+// close ends run. No connection may be left.
+func (p *parking) close() { _ = p.epoll.Close() }
