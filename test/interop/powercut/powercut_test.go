@@ -32,11 +32,11 @@ func TestPowerCutsLoseNothingAcknowledged(t *testing.T) {
 			disk := loopdisk.New(t, 1<<30)
 			g := gateway.Start(t, fmt.Sprintf(`
 data_dir: %s/data
-storage: {max_bytes: 800MiB}
+storage: {max_bytes: 200MiB}
 topics: [{name: mqtt, partitions: 4, segment_bytes: 1MiB}]`, disk.Dir))
 			rng, want := rand.New(rand.NewPCG(uint64(seed), 0)), map[string]int{}
 			for cut := range cutsPerDisk {
-				maps.Copy(want, loadAndCut(g, disk, fmt.Sprint("cut", cut), 1<<rng.IntN(14)+rng.IntN(500)))
+				maps.Copy(want, loadAndCut(g, disk, fmt.Sprint("cut", cut), 1+rng.IntN([]int{300, 8000, 8000}[cut%3])))
 				disk.Remount()
 				g.Start()
 				want = verify(t, g, want) // what has been served must stay, too
