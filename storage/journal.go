@@ -7,8 +7,6 @@ import (
 	"hash/crc32"
 	"io"
 	"time"
-
-	"ferry/storage/vfs"
 )
 
 // The journal is two pre-zeroed files used in turn. Each holds one generation:
@@ -56,7 +54,7 @@ func stampHolds(commit []byte) bool {
 // and the checkpoint the other; they trade under Store.mu.
 type journalFile struct {
 	name       string
-	file       vfs.File
+	file       *patientFile
 	size       int64
 	generation uint64 // zero while the file has no valid header
 	salt       uint64

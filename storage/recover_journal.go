@@ -52,7 +52,7 @@ func (s *Store) openHalf(name string) (*journalFile, time.Duration, error) {
 	if err != nil {
 		return nil, 0, err
 	}
-	half := &journalFile{name: journalDir + "/" + name, file: f, end: pageSize}
+	half := &journalFile{name: journalDir + "/" + name, file: &patientFile{File: f}, end: pageSize}
 	size, err := f.Size()
 	if err != nil {
 		return nil, 0, errors.Join(err, f.Close())
@@ -119,6 +119,9 @@ func (s *Store) replayState(half *journalFile) (uptime time.Duration, err error)
 	if damaged > 0 {
 		s.recovery.JournalDamaged = true
 		s.incident(fmt.Sprintf("%s is damaged in %d places; the commits around them are kept", half.name, damaged))
+	} else if half.file.gaveUp {
+		s.recovery.JournalDamaged = true
+		s.incident(half.name + " has pages that the disk cannot read; its newest commits may be missing")
 	}
 	return uptime, nil
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"ferry/storage/batch"
+	"ferry/storage/vfs"
 )
 
 // logLoader recovers one log from its entries, its files and the journal.
@@ -218,11 +219,20 @@ func (ld *logLoader) scanTail(seg *segment, knownHoles []hole, durable journalle
 	fileSize := ld.files[seg.base].size
 	lastCommit := int64(s.space.maxGroup + s.opts.MaxBatchBytes)
 	sure := !s.recovery.stateMissing && !s.recovery.JournalDamaged
-	torn := func(pos int64, followed bool) bool {
-		return pos >= durable.size && (!followed || (last && sure && fileSize-pos <= lastCommit))
-	}
 	err := ld.withScanner(seg.base, max(fileSize, durable.size), math.MaxInt64, func(sc *scanner) error {
-		return sc.extend(&seg.contents, torn)
+		patient := new(patientFile)
+		if f, exists := sc.file.(vfs.File); exists {
+			patient.File, sc.file = f, patient
+		}
+		return sc.extend(&seg.contents, func(pos, next int64) (bool, error) {
+			if followed := next < sc.size; pos < durable.size || !followed {
+				return pos >= durable.size, nil
+			}
+			if !last || !sure || patient.gaveUp || fileSize-pos > lastCommit {
+				return false, nil
+			}
+			return sc.unwritten(pos, next)
+		})
 	})
 	if err != nil {
 		return err
@@ -254,7 +264,7 @@ func (ld *logLoader) secureTail(seg *segment, durable int64) error {
 	s := ld.store
 	from := max(durable, seg.size-int64(s.space.maxGroup+s.opts.MaxBatchBytes))
 	tail := make([]byte, max(0, seg.size-from))
-	if err := readPadded(seg.file, tail, from); err != nil {
+	if err := readPadded(&patientFile{File: seg.file}, tail, from); err != nil {
 		return err
 	}
 	seg.linked = false

@@ -1,11 +1,11 @@
 package storage
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"io/fs"
 	"math"
-	"syscall"
 
 	"ferry/storage/batch"
 )
@@ -27,10 +27,6 @@ type scanner struct {
 
 	window    []byte
 	windowPos int64
-}
-
-func isMediaError(err error) bool {
-	return errors.Is(err, syscall.EIO) || errors.Is(err, syscall.EBADMSG)
 }
 
 // withScanner runs fn on a segment's file. A missing file reads as zeros.
@@ -63,14 +59,7 @@ func (sc *scanner) bytes(pos int64, n int) ([]byte, error) {
 	sc.window, sc.windowPos = sc.window[:size], pos
 	err := readPadded(sc.file, sc.window, pos)
 	if sc.lenient && isMediaError(err) {
-		err = nil
-		for done := 0; done < size; {
-			page := sc.window[done:min(size, int(roundUp(pos+int64(done)+1)-pos))]
-			if readPadded(sc.file, page, pos+int64(done)) != nil {
-				clear(page)
-			}
-			done += len(page)
-		}
+		_, err = readPages(sc.file, sc.window, pos)
 	}
 	if err != nil {
 		sc.window = sc.window[:0]
@@ -79,10 +68,16 @@ func (sc *scanner) bytes(pos int64, n int) ([]byte, error) {
 	return sc.window[:n], nil
 }
 
-func readPadded(f io.ReaderAt, buf []byte, pos int64) error {
-	n, err := f.ReadAt(buf, pos)
-	clear(buf[n:])
-	return ignoreEOF(err)
+// unwritten says whether the bytes from pos to end include a sector of zeros,
+// as those of a torn write do.
+func (sc *scanner) unwritten(pos, end int64) (bool, error) {
+	for next := pos&^(sectorSize-1) + sectorSize; next <= end; pos, next = next, next+sectorSize {
+		sector, err := sc.bytes(pos, int(next-pos))
+		if err != nil || len(bytes.Trim(sector, "\x00")) == 0 {
+			return err == nil, err
+		}
+	}
+	return false, nil
 }
 
 // batchAt returns the batch at pos if it is whole and starts within [from, to].
@@ -141,7 +136,7 @@ func (sc *scanner) resume(pos, offset int64) (int64, batch.Batch, error) {
 // extend adds to c the batches that follow it in the file. At each bad stretch
 // it asks torn whether the segment ends there; if not, the stretch is a hole.
 // A hole that reaches the end of the scan holds no offsets yet.
-func (sc *scanner) extend(c *contents, torn func(pos int64, followed bool) bool) error {
+func (sc *scanner) extend(c *contents, torn func(pos, next int64) (bool, error)) error {
 	for c.size < sc.size {
 		pos := c.size
 		b, err := sc.batchAt(pos, c.end, c.end)
@@ -152,8 +147,11 @@ func (sc *scanner) extend(c *contents, torn func(pos int64, followed bool) bool)
 			return err
 		}
 		if pos > c.size {
-			if torn(c.size, b != nil) {
-				return nil
+			if b != nil {
+				b = bytes.Clone(b[:batch.HeaderSize]) // torn may move the window
+			}
+			if ends, err := torn(c.size, pos); ends || err != nil {
+				return err
 			}
 			h := hole{Pos: c.size, End: pos, From: c.end, To: c.end}
 			if b != nil {
@@ -168,7 +166,7 @@ func (sc *scanner) extend(c *contents, torn func(pos int64, followed bool) bool)
 	return nil
 }
 
-func neverTorn(int64, bool) bool { return false }
+func neverTorn(_, _ int64) (bool, error) { return false, nil }
 
 // endAt makes c end at an offset known from elsewhere. The offsets between
 // were lost if the file ends in a hole, and compacted away if not.

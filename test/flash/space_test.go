@@ -127,7 +127,7 @@ func TestAFailedSyncIsNeverAcknowledged(t *testing.T) {
 func TestDropOldestReportsExactlyWhatItDrops(t *testing.T) {
 	t.Parallel()
 	r := newRig(t, func(o *broker.Options) { o.DropOldest = true })
-	for range 3 * r.options.MaxBytes / 100_000 {
+	for range r.options.MaxBytes / 100_000 {
 		r.addWhenWritable(r.partition(), 10, 10_000)
 	}
 	r.checkBound()

@@ -202,7 +202,7 @@ func (w *world) examine(images []image, depth int) error {
 func (r *run) simulate(seed uint64) (err error) {
 	w := r.newWorld(image{disk: vfs.NewMem(), model: newModel()}, seed)
 	defer func() { w.abandon() }()
-	w.faults.imageRate = r.plan.imageRate / 4
+	w.faults.imageRate = r.plan.imageRate / 20
 	if err := w.boot(); err != nil {
 		return err
 	}

@@ -1,0 +1,98 @@
+package flash
+
+import (
+	"bytes"
+	"strings"
+	"syscall"
+	"testing"
+	"testing/synctest"
+
+	"ferry/broker"
+	"ferry/storage/batch"
+	"ferry/storage/vfs"
+)
+
+// badSector is a disk that cannot read one byte of one file.
+type badSector struct {
+	vfs.FS
+	name string
+	at   int64
+}
+
+type badFile struct {
+	vfs.File
+	at int64
+}
+
+func (d badSector) Open(name string) (vfs.File, error)      { return d.wrap(name, d.FS.Open) }
+func (d badSector) OpenWrite(name string) (vfs.File, error) { return d.wrap(name, d.FS.OpenWrite) }
+
+func (d badSector) wrap(name string, open func(string) (vfs.File, error)) (vfs.File, error) {
+	f, err := open(name)
+	if err == nil && name == d.name {
+		f = badFile{f, d.at}
+	}
+	return f, err
+}
+
+func (f badFile) ReadAt(b []byte, off int64) (int, error) {
+	if off <= f.at && f.at < off+int64(len(b)) {
+		return 0, syscall.EIO
+	}
+	return f.File.ReadAt(b, off)
+}
+
+func TestABadSectorInTheJournalDoesNotStopAStart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, smallJournal)
+		r.checkpoint()
+		r.add(5, 2, 100)
+		disk := badSector{FS: r.disk().Crash(nil)}
+		for _, name := range files(t, disk, dataDir+"/journal", "") {
+			data, _ := vfs.ReadFile(disk.FS, name, 1<<20)
+			if at := bytes.Index(data, value(4, 100)); at >= 0 {
+				disk.name, disk.at = name, int64(at)
+			}
+		}
+		after := r.on(t, disk)
+		after.add(1, 1, 10)
+		wantOffsets(t, "missing", after.missing(11), span(4, 6))
+		after.upkeep()
+		wantOffsets(t, "reported", after.reported(), span(4, 6))
+	})
+}
+
+// Batches this big skip the journal, so after a power cut only the segment
+// itself can say whether they were synced.
+func TestDamageAmongUncheckpointedBatchesIsNotTakenForATornTail(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, func(o *broker.Options) { o.MaxBytes, o.ManualUpkeep = 1<<30, true })
+		r.checkpoint()
+		for range 4 {
+			r.produce(2, 150_000)
+		}
+		name := lastSegment(t, r.disk())
+		data, _ := vfs.ReadFile(r.disk(), name, 2<<20)
+		size := batch.Batch(data).Size()
+
+		flipped := r.disk().Crash(nil)
+		damage(t, flipped, name, func(b []byte) []byte { b[size+1000]++; return b })
+		after := r.on(t, flipped)
+		wantOffsets(t, "missing", after.missing(8), span(2, 4))
+		after.upkeep()
+		wantOffsets(t, "reported", after.reported(), span(2, 4))
+
+		// The same place, never written: the batches after it were in the same commit.
+		torn := r.disk().Crash(nil)
+		damage(t, torn, name, func(b []byte) []byte { clear(b[size+1000:][:4096]); return b })
+		if end := r.on(t, torn).partition().LogEnd(); end != 2 {
+			t.Errorf("the torn log ends at %d", end)
+		}
+
+		after = r.on(t, badSector{r.disk().Crash(nil), name, int64(size / 2)})
+		if !strings.Contains(after.log.String(), "damage") {
+			t.Errorf("it says nothing of the bad sector:\n%s", after.log)
+		}
+		wantOffsets(t, "missing around a bad sector", after.missing(8), span(0, 2))
+	})
+}
