@@ -7,18 +7,27 @@ import (
 	"fmt"
 	"io"
 	"strconv"
+	"strings"
 	"unicode"
 	"unicode/utf8"
 
 	"ferry/storage/batch"
 )
 
-// Export writes the chosen records to out, a JSON object a line, by topic,
-// partition and offset. It passes over damage, which the report then lists.
+// internalPrefix starts the names of the gateway's own logs, which hold copies
+// of messages in a form of their own.
+const internalPrefix = "@"
+
+// Export writes the records of the named topics, or of all but internal logs,
+// as a JSON object a line, by topic, partition and offset. It passes over
+// damage, which the report then lists.
 func (f *Folder) Export(ctx context.Context, out io.Writer, topics []string) (*Report, error) {
 	w := bufio.NewWriterSize(out, 64<<10)
 	var line []byte
 	report, err := f.read(ctx, topics, func(p *Partition, r *batch.Record) error {
+		if len(topics) == 0 && strings.HasPrefix(p.Topic, internalPrefix) {
+			return nil
+		}
 		line = appendRecord(line[:0], p, r)
 		_, err := w.Write(line)
 		return err

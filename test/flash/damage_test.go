@@ -251,3 +251,13 @@ func TestADamagedJournalPageCostsOnlyItsCommit(t *testing.T) {
 	after.upkeep()
 	wantOffsets(t, "reported", after.reported(), span(4, 6))
 }
+
+func TestAFolderOfALaterFormatIsRefusedAndLeftAlone(t *testing.T) {
+	r := newRig(t)
+	must(t, r.Close())
+	must(t, vfs.WriteAtomic(r.disk(), dataDir+"/format", []byte("ferry data format 2\n")))
+	before := r.disk().Counters().BytesWritten
+	if _, err := broker.Open(r.options); err == nil || !strings.Contains(err.Error(), "newer Ferry") || r.disk().Counters().BytesWritten != before {
+		t.Errorf("Open gave %v, or wrote", err)
+	}
+}

@@ -37,10 +37,8 @@ mirrors: [{name: central, brokers: [%q], compression: none, max_backoff: 1s}]`, 
 
 			var peak int64
 			status := func() broker.Status {
-				var s struct{ Broker broker.Status }
-				g.Status(&s)
 				peak = max(peak, allocated(g.DataDir))
-				return s.Broker
+				return brokerStatus(g)
 			}
 			g.Await("the overflow", func() error { return unless(status().Storage.Full || acked.Load() == messages) })
 			if all := acked.Load() == messages; all != (whenFull == "drop_oldest") {

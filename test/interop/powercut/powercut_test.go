@@ -3,7 +3,9 @@
 package powercut
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -18,6 +20,7 @@ import (
 
 	"ferry/test/gateway"
 	"ferry/test/loopdisk"
+	"ferry/test/peers"
 )
 
 const cutsPerDisk = 5
@@ -46,6 +49,31 @@ topics: [{name: mqtt, partitions: 4, segment_bytes: 1MiB}]`, disk.Dir))
 			}
 			t.Logf("%d cuts, %d records, none lost", cutsPerDisk, total(want))
 		})
+	}
+}
+
+// The card is mounted read-only straight after a cut, as it would be in a laptop.
+func TestInspectReadsACardThatLostPower(t *testing.T) {
+	disk := loopdisk.New(t, 256<<20)
+	g := gateway.Start(t, fmt.Sprintf("data_dir: %s/data", disk.Dir))
+	acked := loadAndCut(g, disk, "cut", 500)
+	disk.Remount() // ext4 replays its own journal
+	disk.Remount("ro")
+	exported := map[string]int{}
+	for line := range strings.Lines(peers.Run(t, gateway.Command(t, "inspect", "--export", g.DataDir))) {
+		var record struct {
+			Key   string
+			Value []byte `json:"value_base64"`
+		}
+		if err := json.Unmarshal([]byte(line), &record); err != nil || !bytes.Equal(record.Value, payload(exported[record.Key])) {
+			t.Fatalf("a wrong line: %.200s: %v", line, err)
+		}
+		exported[record.Key]++
+	}
+	disk.Remount()
+	g.Start()
+	if served := verify(t, g, acked); !maps.Equal(served, exported) {
+		t.Errorf("inspect found %v, and the gateway %v", exported, served)
 	}
 }
 
