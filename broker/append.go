@@ -61,7 +61,8 @@ func (b *Broker) maxRecord() int { return b.opts.MaxMessageBytes + 2*recordSlack
 
 // Append stores all of msgs or none, atomically with ops, and adds the header
 // ferry-guid to each record. It has copied the records when it returns. They
-// may be acknowledged, repeats too, once the commit is done.
+// may be acknowledged, repeats too, once the commit is done. If they exceed
+// MaxWrite, a crash may keep them without ops, but never the reverse.
 func (b *Broker) Append(ctx context.Context, msgs []Message, ops ...state.Op) (*Commit, error) {
 	c, err := b.append(ctx, msgs, ops, storage.Ingest)
 	if err != nil {

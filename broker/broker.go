@@ -234,6 +234,8 @@ type State interface {
 	Write(ctx context.Context, ops ...state.Op) (*Commit, error)
 	// MaxWrite is the most bytes that one write may hold.
 	MaxWrite() int
+	// Overdrawn says that only writes which do not add to the state are within storage.max_bytes.
+	Overdrawn() bool
 }
 
 // State returns the node's durable state.

@@ -110,6 +110,15 @@ func (s *Store) Usage() Usage {
 	return u
 }
 
+// Overdrawn says that the state has outgrown what max_bytes has left for it.
+// Writes still work, since mirrors need them to drain, so whoever stores what
+// clients choose must ask before storing more.
+func (s *Store) Overdrawn() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.capacity()-s.space.logs < -s.space.reserve/2
+}
+
 // SegmentBytes is the size at which every segment rolls.
 func (s *Store) SegmentBytes() int64 { return s.space.segmentBytes }
 

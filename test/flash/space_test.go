@@ -180,3 +180,27 @@ func TestTheSmallestBudgetWorksWithTheMostPartitions(t *testing.T) {
 	wantOffsets(t, "reported", r.reported(), nil)
 	r.checkBound()
 }
+
+func TestStateThatHeedsOverdrawnStaysWithinAFullBudget(t *testing.T) {
+	t.Parallel()
+	r := newRig(t)
+	for r.partition().Bytes() < 12<<20 {
+		r.produce(10, 50_000)
+	}
+	r.fill()
+	if r.State().Overdrawn() {
+		t.Fatal("records alone overdraw it")
+	}
+	for n := int64(0); !r.State().Overdrawn(); n++ {
+		must(t, r.await(r.State().Write(r.ctx(), state.Op{Key: fmt.Sprint("mqtt/retained/", n), Value: value(n, 50_000)})))
+		if n == 200 {
+			t.Fatal("10 MB of state do not overdraw it")
+		}
+	}
+	r.checkpoint()
+	if peak := r.disk().Counters().PeakUsed; peak > r.options.MaxBytes {
+		t.Errorf("the folder took %d bytes", peak)
+	}
+	r.deliver()
+	eventually(t, "room for state", func() bool { return !r.State().Overdrawn() })
+}
