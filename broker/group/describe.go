@@ -7,7 +7,8 @@ type Summary struct {
 	ProtocolType string
 }
 
-// Description is a group in full. Only a stable one shows its protocol, subscriptions and assignments.
+// Description is a group in full. Only a stable one shows its protocol and
+// subscriptions. During a rebalance, members show their previous assignments.
 type Description struct {
 	Summary
 	Protocol string
@@ -30,9 +31,9 @@ func (g *group) summary() Summary {
 func (g *group) describeMembers(inFull bool) []Member {
 	members := make([]Member, len(g.members))
 	for i, mem := range g.members {
-		members[i] = Member{Identity: Identity{mem.id, mem.instanceID}, ClientID: mem.clientID, ClientHost: mem.clientHost}
+		members[i] = Member{Identity: Identity{mem.id, mem.instanceID}, ClientID: mem.clientID, ClientHost: mem.clientHost, Assignment: mem.assignment}
 		if inFull {
-			members[i].Metadata, members[i].Assignment = mem.protocol(g.protocol).Metadata, mem.assignment
+			members[i].Metadata = mem.protocol(g.protocol).Metadata
 		}
 	}
 	return members

@@ -16,6 +16,9 @@ func TestSecondMemberStartsARebalance(t *testing.T) {
 		t.Fatal("the newcomer was answered before the old member joined again")
 	}
 	w.want(a.heartbeat(), kerr.RebalanceInProgress)
+	if d := w.describe("g"); string(d.Members[0].Assignment) != a.request.MemberID || d.Members[0].Metadata != nil || d.Members[1].Assignment != nil {
+		t.Fatalf("described as %+v", d)
+	}
 	w.want(a.commit("a", 5), nil) // as a member does before it gives up its partitions
 	w.want(a.sync().synced.Err, kerr.RebalanceInProgress)
 	a.join()

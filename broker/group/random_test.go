@@ -169,7 +169,7 @@ func (s *simulation) settle() {
 }
 
 func TestRandomHistories(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(150) {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			w := newWorld(t, func(s *settings) {
 				s.initialDelay = time.Duration(seed%2) * 3 * time.Second

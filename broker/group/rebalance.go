@@ -18,6 +18,10 @@ func (m *machine) rebalance(g *group, memberID, reason string) {
 func (m *machine) prepareRebalance(g *group) {
 	for _, mem := range g.members {
 		mem.owesSync = false
+		if g.state == CompletingRebalance { // it is two generations old by now
+			m.held.memberBytes -= len(mem.assignment)
+			mem.assignment = nil
+		}
 		if mem.onSync != nil {
 			mem.answerSync(SyncResult{Err: kerr.RebalanceInProgress})
 			m.renewSession(g, mem)
