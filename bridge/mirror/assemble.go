@@ -1,11 +1,13 @@
 package mirror
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"hash/crc32"
 	"math"
+	"sync"
 
 	"ferry/broker"
 	"ferry/storage/batch"
@@ -62,6 +64,22 @@ type assembly struct {
 
 // assemble returns the step's loads, whose memory is reserved until release.
 func (s *step) assemble(ctx context.Context) (loads []*load, release func(), err error) {
+	var unreserve func()
+	remove, stopped := s.m.trafficOf(s.feed).outbox.admit(ctx, func() (held int) {
+		loads, unreserve, err = s.build(ctx)
+		for _, l := range loads {
+			held += cap(l.payload)
+		}
+		return held
+	})
+	if err = cmp.Or(stopped, err); err != nil {
+		return nil, nil, err
+	}
+	return loads, sync.OnceFunc(func() { unreserve(); remove() }), nil
+}
+
+// build assembles in the workshop, and starts again with more room when it meets a large record.
+func (s *step) build(ctx context.Context) (loads []*load, release func(), err error) {
 	need := room{read: max(minRead, s.readSize), records: max(s.rawLimit, s.rawHint) * 9 / 8}
 	for {
 		a := &assembly{step: s, labeller: s.labeller(), planning: !s.planned, need: need, byIndex: map[int32]*load{}}

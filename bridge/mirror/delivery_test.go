@@ -114,6 +114,22 @@ func TestRecordsNearTheLocalLimitFlow(t *testing.T) {
 	}
 }
 
+func TestASlowMirrorLeavesMostOfTheBudgetToIngest(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	g := newGateway(t, u, func(m *configs.Mirror) { m.RateLimit, m.Compression = 50_000, "none" })
+	g.topic("t", 16)
+	for partition := range int32(16) {
+		g.write("t", partition, batch.Record{Value: make([]byte, 1_000_000)})
+	}
+	g.start()
+	g.await("a batch to be under way", func() bool { return g.status().BytesSent > 60_000 })
+	budget := g.broker.Budget()
+	if !budget.TryReserve(budget.Size() * 2 / 3) {
+		t.Fatal("the mirror holds over a third of the budget")
+	}
+}
+
 func TestOldRecordsGoBeforeThoseFromAfterAPartitionIncrease(t *testing.T) {
 	t.Parallel()
 	u := newUpstream(t)

@@ -89,8 +89,7 @@ func (s *step) run(ctx context.Context) error {
 
 func (s *step) labeller() labeller {
 	return labeller{
-		origin: []byte(s.m.broker.NodeName()), self: []byte(s.m.broker.InstanceID()),
-		cluster: []byte(s.m.broker.ClusterID()), upstream: []byte(s.route.cluster),
+		origin: []byte(s.m.broker.NodeName()), self: []byte(s.m.broker.InstanceID()), upstream: []byte(s.route.cluster),
 		source: s.feed.topic.Name(), target: s.target.name, letters: s.feed.letters,
 	}
 }

@@ -3,6 +3,7 @@ package mirror
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"ferry/broker"
@@ -58,7 +59,7 @@ func (w *workshop) use(ctx context.Context, size room, assemble func(read, recor
 	kept := min(assemble(s.read, s.records), reserved)
 	w.buffers.Put(s)
 	w.budget.Release(reserved - kept)
-	return sync.OnceFunc(func() { w.budget.Release(kept) }), nil
+	return func() { w.budget.Release(kept) }, nil
 }
 
 func (w *workshop) reserve(ctx context.Context, n int) int {
@@ -72,6 +73,39 @@ func (w *workshop) reserve(ctx context.Context, n int) int {
 		return 0
 	}
 	return n
+}
+
+// outbox bounds the batches that are assembled and not yet written. The window alone would not,
+// since it goes by estimates, and a batch has at least one record however large.
+type outbox struct {
+	limit int64
+	held  atomic.Int64
+	turn  chan struct{}
+	freed chan struct{}
+}
+
+func newOutbox(limit int) *outbox {
+	return &outbox{limit: int64(limit), turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
+}
+
+// admit waits until the outbox is under its limit, and then lets fill add to it.
+func (o *outbox) admit(ctx context.Context, fill func() int) (remove func(), err error) {
+	select {
+	case o.turn <- struct{}{}:
+		defer func() { <-o.turn }()
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	for o.held.Load() >= o.limit {
+		select {
+		case <-o.freed:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+	n := int64(fill())
+	o.held.Add(n)
+	return func() { o.held.Add(-n); signal(o.freed) }, nil
 }
 
 func resize(buf []byte, n int) []byte {

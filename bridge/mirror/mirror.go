@@ -27,11 +27,16 @@ import (
 
 // A mirror's keys in the broker's state, after "mirror/<name>/".
 const (
-	intentKeys   = "i/" // <topic>/<class>
-	routeKeys    = "r/" // <upstream topic>
-	spendingKey  = "spent"
-	resendKeys   = "resend/"
-	stopPatience = 2 * time.Second
+	intentKeys  = "i/" // <topic>/<class>
+	routeKeys   = "r/" // <upstream topic>
+	spendingKey = "spent"
+	resendKeys  = "resend/"
+)
+
+// How long a stop waits for replies, and then for the disk.
+const (
+	landingPatience = time.Second
+	stopPatience    = 2 * time.Second
 )
 
 // Set is the running mirrors of one broker.
@@ -71,6 +76,7 @@ type mirror struct {
 	routings       int
 	link           link
 	linkReported   bool
+	closing        bool
 	paused         bool // by the daily budget
 	lastDelivery   time.Time
 }
@@ -126,6 +132,7 @@ func newMirror(b *broker.Broker, config configs.Mirror, shop *workshop, maxWindo
 		window: newWindow(max(maxWindow, minWindow), int64(config.RateLimit)),
 		wake:   make(chan struct{}, 1), topics: make(chan struct{}, 1), targets: map[string]*target{},
 	}
+	m.urgent.outbox, m.normal.outbox = newOutbox(m.window.most), newOutbox(m.window.most)
 	m.meter = &meter{
 		rate: int64(config.RateLimit), budget: int64(config.DailyBudget), uptime: b.Uptime,
 		store: func(value []byte) { m.ledger.stage(m.prefix+spendingKey, value) },
@@ -172,8 +179,22 @@ func (m *mirror) start() error {
 	return nil
 }
 
-// close does not wait for replies: what is in flight stays an intent, as after a crash.
+// land starts no more steps, and gives those that run a moment to hear from upstream.
+// What they do not stays an intent, as after a crash.
+func (m *mirror) land() {
+	for began := time.Now(); time.Since(began) < landingPatience; time.Sleep(landingPatience / 100) {
+		m.mu.Lock()
+		m.closing = true
+		running := m.urgent.steps + m.normal.steps
+		m.mu.Unlock()
+		if running == 0 {
+			return
+		}
+	}
+}
+
 func (m *mirror) close() {
+	m.land()
 	m.stop()
 	m.pool.Close()
 	m.workers.Wait()

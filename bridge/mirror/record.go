@@ -63,8 +63,7 @@ func (s stamp) correct(timestamp int64) int64 {
 // labeller turns local records into the ones that go upstream, reusing its buffers.
 type labeller struct {
 	origin, self   []byte // this node's name and id
-	cluster        []byte // the id by which other mirrors know this node as their upstream
-	upstream       []byte // upstream's cluster id
+	upstream       []byte // upstream's cluster id, which for a single Ferry is its own id
 	source, target string // the topic's names here and there
 	letters        bool   // the records are dead letters, labelled when they were first sent
 
@@ -119,10 +118,7 @@ func (l *labeller) label(r *batch.Record, guid []byte, s stamp) *batch.Record {
 		if l.via = append(l.via[:0], path...); relayed {
 			l.via = append(l.via, ',')
 		}
-		if l.via = append(l.via, l.self...); !bytes.Equal(l.cluster, l.self) {
-			l.via = append(append(l.via, ','), l.cluster...)
-		}
-		l.via = append(append(l.via, '@'), l.target...)
+		l.via = append(append(append(l.via, l.self...), '@'), l.target...)
 		l.add(headerVia, l.via)
 	}
 	if l.out.Timestamp != r.Timestamp {

@@ -32,6 +32,7 @@ type candidate struct {
 
 // traffic is the steps of one kind, priority or not, that are running or could.
 type traffic struct {
+	outbox       *outbox
 	steps, bytes int // running
 
 	candidates     []candidate
@@ -75,7 +76,7 @@ func (m *mirror) schedule(ctx context.Context, topicsChanged bool) (next time.Ti
 		m.refreshFeeds()
 	}
 	r := round{mirror: m, ctx: ctx, now: time.Now()}
-	if r.waits(m.link.until) {
+	if m.closing || r.waits(m.link.until) {
 		return r.next
 	}
 	if m.urgent.steps+m.normal.steps == 0 && m.link.cause == nil && m.pool.Open() == 0 {
@@ -208,7 +209,7 @@ func (r *round) launch(t *traffic) {
 		// Classes advance in proportion to their backlogs, so that none is left to drain alone.
 		scale := max(float64(c.backlog)/float64(t.largest), 1.0/(2*busyFlights))
 		o := r.newOrder(c.feed, allowance, int(float64(r.workshop.maxRecords())*scale), c.backlog)
-		charge := min(allowance, int(float64(o.rawLimit)*o.ratio))
+		charge := int(float64(max(o.rawLimit, c.feed.recordBytes)) * o.ratio)
 		if t.steps >= steps || (t.steps > 0 && (t.bytes+charge > window*5/4 || left <= 0)) {
 			return
 		}
