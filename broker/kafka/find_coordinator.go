@@ -20,8 +20,8 @@ func (s *Server) findCoordinator(r *request, req *kmsg.FindCoordinatorRequest) k
 		found.NodeID = s.broker.NodeID()
 		found.Host, found.Port = r.advertised()
 	case transactionCoordinator:
-		// Clients retry most other codes until their timeout.
-		found.ErrorCode, found.ErrorMessage = errorFields(refuse(kerr.TransactionalIDAuthorizationFailed, "Ferry does not serve transactions"))
+		// librdkafka retries most other codes, and Java hides the message of the transactional one.
+		found.ErrorCode, found.ErrorMessage = errorFields(refuse(kerr.ClusterAuthorizationFailed, "Ferry does not serve transactions"))
 	default:
 		found.ErrorCode, found.ErrorMessage = errorFields(refuse(kerr.InvalidRequest, "Ferry coordinates only consumer groups"))
 	}

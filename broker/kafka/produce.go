@@ -1,7 +1,6 @@
 package kafka
 
 import (
-	"context"
 	"errors"
 	"fmt"
 
@@ -42,10 +41,9 @@ var (
 // comes off the socket, so a request takes the memory of its largest batch.
 type production struct {
 	*request
-	in *decoder
-	// appendCtx bounds the waits for memory and for room in a commit.
-	appendCtx context.Context
-	acks      int16
+	in            *decoder
+	acks          int16
+	timeoutMillis int32
 	// forbidden is why no batch of this request may be appended.
 	forbidden error
 
@@ -61,10 +59,10 @@ func (s *Server) produce(r *request) error {
 	if r.version < produceRecordBatches {
 		return errors.New("message formats from before Kafka 0.11 are not served")
 	}
-	p := production{request: r, in: &r.conn.in, appendCtx: s.stopped}
+	p := production{request: r, in: &r.conn.in}
 	p.in.flexible = r.version >= produceFlexible
 	p.out = beginResponse(r.correlationID, p.in.flexible)
-	timeoutMillis := p.readOptions()
+	p.readOptions()
 
 	for range p.echoLength() {
 		if p.produceTopic(); p.in.err != nil {
@@ -86,11 +84,11 @@ func (s *Server) produce(r *request) error {
 		}
 		return nil
 	}
-	r.conn.acks.push(ack{frame: p.out.finish(0), awaited: p.awaited, wait: writeWait(timeoutMillis)}, p.records)
+	r.conn.acks.push(ack{frame: p.out.finish(0), awaited: p.awaited, wait: writeWait(p.timeoutMillis)}, p.records)
 	return nil
 }
 
-func (p *production) readOptions() (timeoutMillis int32) {
+func (p *production) readOptions() {
 	p.in.skipTags()
 	if length := p.in.stringLength(); length > 0 {
 		p.in.skip(length)
@@ -99,7 +97,7 @@ func (p *production) readOptions() (timeoutMillis int32) {
 	if p.acks = p.in.int16(); p.acks < -1 || p.acks > 1 {
 		p.forbidden = errAcks
 	}
-	return p.in.int32()
+	p.timeoutMillis = p.in.int32()
 }
 
 // echoLength reads an array's length, which the response repeats.
@@ -173,7 +171,7 @@ func (p *production) appendBatch(topic *broker.Topic, index int32, size int) app
 	}
 	result.logStart = partition.LogStart()
 	records := int(data.Count())
-	ctx, cancel := context.WithTimeout(p.appendCtx, minWriteWait)
+	ctx, cancel := p.writeContext(p.timeoutMillis)
 	defer cancel()
 	if result.Produced, result.commit, result.err = s.broker.Produce(ctx, partition, data); result.err == nil {
 		p.records += records
@@ -202,7 +200,7 @@ func (p *production) readBatch(size int) batch.Batch {
 	if size <= readBufferSize {
 		return p.in.take(size)
 	}
-	data, err := p.conn.readQueued(p.appendCtx, size, 0)
+	data, err := p.conn.readQueued(size, 0)
 	p.in.err = err
 	return data
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
+	"ferry/broker"
 	kt "ferry/broker/kafka/kafkatest"
 	"ferry/storage/vfs"
 )
@@ -191,4 +192,19 @@ func TestCloseAnswersWhatWasAppended(t *testing.T) {
 	r.awaitClosed(r.conn)
 	_ = r.conn.Close()
 	<-stopped
+}
+
+func TestAFullGatewayGivesARetriableErrorAndStillServesReads(t *testing.T) {
+	r := newRig(t, 1, func(c *kt.Config) {
+		c.Broker = func(o *broker.Options) {
+			o.MaxBytes, o.Mirrors = 32<<20, []broker.HoldSpec{{Name: "down", Topics: []string{"*"}}}
+		}
+	})
+	req := kt.Produce("t", kt.Batch(padded("", 900<<10)))
+	var code int16
+	for sent := 0; code == 0 && sent < 40; sent++ {
+		code = producedTo(r.conn.Do(req))[0].ErrorCode
+	}
+	same(t, "error", code, kerr.KafkaStorageError.Code)
+	same(t, "batches read", len(fetchedValues(t, r.expect(kt.Fetch("t", 0), nil))[0]), 1)
 }

@@ -98,7 +98,7 @@ func (r *request) decode() (kmsg.Request, error) {
 func (c *conn) readBody() ([]byte, error) {
 	s, size := c.server, c.in.left
 	if size > readBufferSize {
-		return c.readQueued(s.stopped, size, size*decodeCost)
+		return c.readQueued(size, size*decodeCost)
 	}
 	body := c.in.take(size)
 	if c.in.err != nil {
@@ -111,9 +111,9 @@ func (c *conn) readBody() ([]byte, error) {
 
 // readQueued waits its turn for cost bytes of memory, which become the
 // connection's lease, and only then reads size bytes off the socket.
-func (c *conn) readQueued(ctx context.Context, size, cost int) ([]byte, error) {
+func (c *conn) readQueued(size, cost int) ([]byte, error) {
 	var err error
-	if c.lease, err = c.server.queue.enter(ctx, size, cost); err != nil {
+	if c.lease, err = c.server.queue.enter(c.server.stopped, size, cost); err != nil {
 		return nil, err
 	}
 	body := c.lease.bytes()[:size]

@@ -19,9 +19,9 @@ import (
 
 // Defaults of Options.
 const (
-	DefaultMaxConnections = 512
-	DefaultIdleTimeout    = 10 * time.Minute
-	DefaultRequestTimeout = 30 * time.Second
+	defaultMaxConnections = 512
+	defaultIdleTimeout    = 10 * time.Minute
+	defaultRequestTimeout = 30 * time.Second
 )
 
 const (
@@ -69,9 +69,9 @@ type Server struct {
 
 // New returns a server with no listeners.
 func New(b *broker.Broker, opts Options) (*Server, error) {
-	opts.MaxConnections = cmp.Or(opts.MaxConnections, DefaultMaxConnections)
-	opts.IdleTimeout = cmp.Or(opts.IdleTimeout, DefaultIdleTimeout)
-	opts.RequestTimeout = cmp.Or(opts.RequestTimeout, DefaultRequestTimeout)
+	opts.MaxConnections = cmp.Or(opts.MaxConnections, defaultMaxConnections)
+	opts.IdleTimeout = cmp.Or(opts.IdleTimeout, defaultIdleTimeout)
+	opts.RequestTimeout = cmp.Or(opts.RequestTimeout, defaultRequestTimeout)
 	s := &Server{
 		broker: b,
 		log:    cmp.Or(opts.Logger, slog.Default()),
