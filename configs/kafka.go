@@ -9,6 +9,7 @@ type Kafka struct {
 	Listen           []Listener    `mapstructure:"listen"`
 	AutoCreateTopics bool          `mapstructure:"auto_create_topics"`
 	MaxConnections   int           `mapstructure:"max_connections"`
+	MaxPerAddress    int           `mapstructure:"max_connections_per_address"` // 0: nine tenths of MaxConnections
 	IdleTimeout      time.Duration `mapstructure:"idle_timeout"`
 	RequestTimeout   time.Duration `mapstructure:"request_timeout"`
 
@@ -28,6 +29,9 @@ func (k *Kafka) validate(r report) {
 	protocol{port: kafkaPort, aliases: []string{"kafka", "plaintext"}, advertises: true}.validate(r.in("listen"), k.Listen)
 	if k.MaxConnections < 1 {
 		r.add("max_connections", k.MaxConnections, "would refuse every client; use 1 or more, or set kafka.listen to []")
+	}
+	if k.MaxPerAddress < 0 {
+		r.add("max_connections_per_address", k.MaxPerAddress, "is negative; use 0 for nine tenths of max_connections")
 	}
 	if k.IdleTimeout < time.Second {
 		r.add("idle_timeout", k.IdleTimeout, "is too short; use 1s or more")

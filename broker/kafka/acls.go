@@ -1,6 +1,8 @@
 package kafka
 
 import (
+	"cmp"
+
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
@@ -9,24 +11,24 @@ import (
 // as MirrorMaker 2 take as a reason to go on without ACLs.
 var errNoACLs = refuse(kerr.SecurityDisabled, "Ferry has no Kafka ACLs")
 
-func (s *Server) describeACLs(_ *request, req *kmsg.DescribeACLsRequest) kmsg.Response {
+func (s *Server) describeACLs(r *request, req *kmsg.DescribeACLsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.DescribeACLsResponse)
-	resp.ErrorCode, resp.ErrorMessage = errorFields(errNoACLs)
+	resp.ErrorCode, resp.ErrorMessage = errorFields(cmp.Or(r.mayManageNode(), errNoACLs))
 	return resp
 }
 
-func (s *Server) createACLs(_ *request, req *kmsg.CreateACLsRequest) kmsg.Response {
+func (s *Server) createACLs(r *request, req *kmsg.CreateACLsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.CreateACLsResponse)
-	code, message := errorFields(errNoACLs)
+	code, message := errorFields(cmp.Or(r.mayManageNode(), errNoACLs))
 	for range req.Creations {
 		resp.Results = append(resp.Results, kmsg.CreateACLsResponseResult{ErrorCode: code, ErrorMessage: message})
 	}
 	return resp
 }
 
-func (s *Server) deleteACLs(_ *request, req *kmsg.DeleteACLsRequest) kmsg.Response {
+func (s *Server) deleteACLs(r *request, req *kmsg.DeleteACLsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.DeleteACLsResponse)
-	code, message := errorFields(errNoACLs)
+	code, message := errorFields(cmp.Or(r.mayManageNode(), errNoACLs))
 	for range req.Filters {
 		resp.Results = append(resp.Results, kmsg.DeleteACLsResponseResult{ErrorCode: code, ErrorMessage: message})
 	}

@@ -57,8 +57,10 @@ func (s *Server) alterAll(r *request, alterations []alteration) (results []kmsg.
 	defer cancel()
 	_, repeated := distinct(alterations, func(a alteration) resource { return a.resource })
 	for _, a := range alterations {
-		err := errRepeatedResource
-		if !repeated[a.resource] {
+		err := a.check(r.mayManageTopic, r.mayManageNode)
+		if repeated[a.resource] {
+			err = errRepeatedResource
+		} else if err == nil {
 			err = s.alter(ctx, a)
 		}
 		result := kmsg.AlterConfigsResponseResource{ResourceType: a.kind, ResourceName: a.name}

@@ -19,6 +19,14 @@ type resource struct {
 // the same settings as the node itself.
 var allBrokers = resource{kmsg.ConfigResourceTypeBroker, ""}
 
+// check applies the permission that suits the kind of resource.
+func (r resource) check(ofTopic func(string) error, ofNode func() error) error {
+	if r.kind == kmsg.ConfigResourceTypeTopic {
+		return ofTopic(r.name)
+	}
+	return ofNode()
+}
+
 // findResource returns the topic, or nil for the node.
 func (s *Server) findResource(r resource) (*broker.Topic, error) {
 	switch {

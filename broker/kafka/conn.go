@@ -2,12 +2,15 @@ package kafka
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"runtime/debug"
+	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 
@@ -38,19 +41,39 @@ type conn struct {
 	lease lease
 	// clientID is that of the latest request, and saves copying it each time.
 	clientID string
+
+	signIn signIn
+	// known is set once the client, being let in, has sent a request. Until then newcomers may displace it.
+	known atomic.Bool
+	// stranger ends the waits of signing in when the connection is dismissed or the server stops.
+	stranger       context.Context
+	forgetStranger context.CancelFunc
 	// offsetPacer notices a client that commits offsets in a loop.
 	offsetPacer broker.Pacer
 }
 
 func newConn(s *Server, nc net.Conn, advertised address) *conn {
 	c := &conn{server: s, advertised: advertised}
-	c.socket = &socket{Conn: nc, idleTimeout: s.opts.IdleTimeout, stallTimeout: s.opts.RequestTimeout}
+	c.socket = newSocket(nc, &s.opts)
+	c.stranger, c.forgetStranger = context.WithCancel(s.stopping)
 	c.in.src = bufio.NewReaderSize(c.socket, readBufferSize)
 	c.acks.init(c)
 	return c
 }
 
+// dismiss closes the connection of a stranger.
+func (c *conn) dismiss(cause error) {
+	_ = c.socket.cut(cause)
+	c.forgetStranger()
+}
+
+func (c *conn) host() string {
+	host, _, _ := net.SplitHostPort(c.socket.RemoteAddr().String())
+	return host
+}
+
 func (c *conn) serve() {
+	defer c.forgetStranger()
 	err := c.guarded(c.serveRequests)
 	c.lease.release()
 	if c.acks.flush() {
@@ -87,7 +110,16 @@ func isOrdinaryEnd(err error) bool {
 }
 
 func (c *conn) serveRequests() error {
+	overdue := time.AfterFunc(c.server.opts.RequestTimeout, func() { c.dismiss(errSlowSignIn) })
+	defer overdue.Stop()
+	if err := c.handshake(); err != nil {
+		return err
+	}
 	for c.server.stopping.Err() == nil {
+		if overdue != nil && c.identity() != nil {
+			overdue.Stop()
+			overdue = nil
+		}
 		c.socket.awaitRequest()
 		if _, err := c.in.src.Peek(1); err != nil {
 			return err
@@ -118,7 +150,12 @@ func (c *conn) serveRequest() error {
 	if err != nil {
 		return err
 	}
-	r.clientID = c.readClientID()
+	r.clientID, r.user = c.readClientID(), c.identity()
+	if r.user == nil {
+		if err := checkStranger(r.key, size); err != nil {
+			return err
+		}
+	}
 	c.server.counters.requests.Add(1)
 	if r.key != kmsg.Produce {
 		c.acks.flush() // Responses go out in the order of their requests.

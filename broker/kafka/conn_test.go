@@ -36,7 +36,7 @@ func TestEveryAdvertisedVersionIsAnswered(t *testing.T) {
 			if produce, ok := req.(*kmsg.ProduceRequest); ok {
 				produce.Acks, produce.Version = 1, max(v, 3)
 			}
-			r.conn.Do(req)
+			r.dial().Do(req)
 		}
 		if api.ApiKey != kmsg.ApiVersions.Int16() {
 			c := r.dial()

@@ -13,8 +13,10 @@ func (s *Server) createPartitions(r *request, req *kmsg.CreatePartitionsRequest)
 	defer cancel()
 	topics, repeated := distinct(req.Topics, func(t kmsg.CreatePartitionsRequestTopic) string { return t.Topic })
 	for _, want := range topics {
-		err := errRepeatedTopic
-		if !repeated[want.Topic] {
+		err := r.mayManageTopic(want.Topic)
+		if repeated[want.Topic] {
+			err = errRepeatedTopic
+		} else if err == nil {
 			err = s.growTopic(ctx, want, req.ValidateOnly)
 		}
 		result := kmsg.CreatePartitionsResponseTopic{Topic: want.Topic}

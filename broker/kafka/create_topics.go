@@ -23,8 +23,10 @@ func (s *Server) createTopics(r *request, req *kmsg.CreateTopicsRequest) kmsg.Re
 	for _, want := range topics {
 		result := kmsg.NewCreateTopicsResponseTopic()
 		result.Topic = want.Topic
-		err := errRepeatedTopic
-		if !repeated[want.Topic] {
+		err := r.mayManageTopic(want.Topic)
+		if repeated[want.Topic] {
+			err = errRepeatedTopic
+		} else if err == nil {
 			err = s.createTopic(ctx, want, req.ValidateOnly, &result)
 		}
 		result.ErrorCode, result.ErrorMessage = errorFields(err)

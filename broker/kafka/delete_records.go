@@ -14,10 +14,13 @@ func (s *Server) deleteRecords(r *request, req *kmsg.DeleteRecordsRequest) kmsg.
 	ctx, cancel := r.writeContext(req.TimeoutMillis)
 	defer cancel()
 	for _, t := range req.Topics {
-		topic := s.broker.Topic(t.Topic)
+		topic, denied := s.broker.Topic(t.Topic), r.mayManageTopic(t.Topic)
 		trimmed := kmsg.DeleteRecordsResponseTopic{Topic: t.Topic}
 		for _, p := range t.Partitions {
-			logStart, err := trimPartition(ctx, topic, p.Partition, p.Offset)
+			logStart, err := int64(-1), denied
+			if err == nil {
+				logStart, err = trimPartition(ctx, topic, p.Partition, p.Offset)
+			}
 			trimmed.Partitions = append(trimmed.Partitions, kmsg.DeleteRecordsResponseTopicPartition{
 				Partition: p.Partition, LowWatermark: logStart, ErrorCode: errorCode(err),
 			})

@@ -20,7 +20,7 @@ func (s *Server) deleteTopics(r *request, req *kmsg.DeleteTopicsRequest) kmsg.Re
 		result := kmsg.DeleteTopicsResponseTopic{Topic: want.Topic, TopicID: want.TopicID}
 		err := errRepeatedTopic
 		if !repeated[ref(want)] {
-			err = s.deleteTopic(ctx, &result)
+			err = s.deleteTopic(ctx, r, &result)
 		}
 		result.ErrorCode, result.ErrorMessage = errorFields(err)
 		resp.Topics = append(resp.Topics, result)
@@ -29,12 +29,15 @@ func (s *Server) deleteTopics(r *request, req *kmsg.DeleteTopicsRequest) kmsg.Re
 }
 
 // deleteTopic deletes the topic that result names, and fills in its other name.
-func (s *Server) deleteTopic(ctx context.Context, result *kmsg.DeleteTopicsResponseTopic) error {
+func (s *Server) deleteTopic(ctx context.Context, r *request, result *kmsg.DeleteTopicsResponseTopic) error {
 	ref := newTopicRef(result.Topic, result.TopicID)
 	if ref.byID() == (result.Topic != nil) {
 		return refuse(kerr.InvalidRequest, "give either a topic's name or its id")
 	}
-	t, err := s.findTopic(ctx, ref, false)
+	if err := r.mayManageTopic(ref.name); err != nil {
+		return err
+	}
+	t, err := s.findTopic(ctx, r, ref, false)
 	if err != nil && !ref.byID() {
 		return errNoSuchTopic // also for an illegal name
 	}

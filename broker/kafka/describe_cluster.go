@@ -25,7 +25,7 @@ func (s *Server) describeCluster(r *request, req *kmsg.DescribeClusterRequest) k
 	resp.ClusterID, resp.ControllerID = s.broker.ClusterID(), s.broker.NodeID()
 	resp.Brokers = []kmsg.DescribeClusterResponseBroker{{NodeID: s.broker.NodeID(), Host: host, Port: port}}
 	if req.IncludeClusterAuthorizedOperations {
-		resp.ClusterAuthorizedOperations = clusterOperations
+		resp.ClusterAuthorizedOperations = r.clusterOperations()
 	}
 	return resp
 }

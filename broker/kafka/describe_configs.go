@@ -26,13 +26,13 @@ var configTypes = map[string]kmsg.ConfigType{
 	"string": kmsg.ConfigTypeString, "list": kmsg.ConfigTypeList,
 }
 
-func (s *Server) describeConfigs(_ *request, req *kmsg.DescribeConfigsRequest) kmsg.Response {
+func (s *Server) describeConfigs(r *request, req *kmsg.DescribeConfigsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.DescribeConfigsResponse)
 	named := func(r kmsg.DescribeConfigsRequestResource) resource { return resource{r.ResourceType, r.ResourceName} }
 	resources, _ := distinct(req.Resources, named)
 	for _, want := range resources {
 		result := kmsg.DescribeConfigsResponseResource{ResourceType: want.ResourceType, ResourceName: want.ResourceName}
-		configs, err := s.configsOf(named(want))
+		configs, err := s.configsOf(named(want), r)
 		result.ErrorCode, result.ErrorMessage = errorFields(err)
 		result.Configs = slices.DeleteFunc(configs, func(c config) bool {
 			return len(want.ConfigNames) > 0 && !slices.Contains(want.ConfigNames, c.Name)
@@ -50,7 +50,10 @@ func (s *Server) describeConfigs(_ *request, req *kmsg.DescribeConfigsRequest) k
 	return resp
 }
 
-func (s *Server) configsOf(r resource) ([]config, error) {
+func (s *Server) configsOf(r resource, asker *request) ([]config, error) {
+	if err := r.check(asker.mayDescribe, asker.mayManageNode); err != nil {
+		return nil, err
+	}
 	t, err := s.findResource(r)
 	if err != nil {
 		return nil, err

@@ -2,16 +2,16 @@ package kafka
 
 import "github.com/twmb/franz-go/pkg/kmsg"
 
-// groupOperations is all that can be done to a group.
-const groupOperations = 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationDelete | 1<<kmsg.ACLOperationDescribe |
-	1<<kmsg.ACLOperationDescribeConfigs | 1<<kmsg.ACLOperationAlterConfigs
-
 // describeGroups shows an unknown group as Dead, with no error, as Kafka does before v6.
-func (s *Server) describeGroups(_ *request, req *kmsg.DescribeGroupsRequest) kmsg.Response {
+func (s *Server) describeGroups(r *request, req *kmsg.DescribeGroupsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.DescribeGroupsResponse)
 	first := firstTimes[string]()
 	for _, id := range req.Groups {
 		if !first(id) {
+			continue
+		}
+		if err := r.mayManageGroup(id); err != nil {
+			resp.Groups = append(resp.Groups, kmsg.DescribeGroupsResponseGroup{Group: id, ErrorCode: errorCode(err), AuthorizedOperations: notRequested})
 			continue
 		}
 		d := s.groups.Describe(id)
@@ -19,7 +19,7 @@ func (s *Server) describeGroups(_ *request, req *kmsg.DescribeGroupsRequest) kms
 			Group: id, State: string(d.State), ProtocolType: d.ProtocolType, Protocol: d.Protocol, AuthorizedOperations: notRequested,
 		}
 		if req.IncludeAuthorizedOperations {
-			answer.AuthorizedOperations = groupOperations
+			answer.AuthorizedOperations = r.groupOperations(id)
 		}
 		for _, member := range d.Members {
 			answer.Members = append(answer.Members, kmsg.DescribeGroupsResponseGroupMember{

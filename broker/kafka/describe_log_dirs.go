@@ -6,8 +6,11 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
-func (s *Server) describeLogDirs(_ *request, req *kmsg.DescribeLogDirsRequest) kmsg.Response {
+func (s *Server) describeLogDirs(r *request, req *kmsg.DescribeLogDirsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.DescribeLogDirsResponse)
+	if resp.ErrorCode = errorCode(r.mayManageNode()); resp.ErrorCode != 0 {
+		return resp
+	}
 	wanted := make(map[topicPartition]bool)
 	for _, t := range req.Topics {
 		for _, index := range t.Partitions {

@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"errors"
 	"time"
 
@@ -74,10 +75,11 @@ func (s *Server) planFetch(r *request, req *kmsg.FetchRequest) *fetching {
 	}
 	positions := make(map[topicPartition]int)
 	for _, t := range req.Topics {
-		topic := s.broker.Topic(t.Topic)
+		topic, denied := s.broker.Topic(t.Topic), r.mayRead(t.Topic)
 		for _, p := range t.Partitions {
 			part := fetchPart{topic: t.Topic, index: p.Partition, offset: p.FetchOffset, maxBytes: max(0, int(p.PartitionMaxBytes))}
 			part.partition, part.err = ledPartition(topic, p.Partition, p.CurrentLeaderEpoch)
+			part.err = cmp.Or(denied, part.err)
 			key := topicPartition{t.Topic, p.Partition}
 			if at, repeated := positions[key]; repeated {
 				f.parts[at] = part
@@ -112,6 +114,9 @@ func (f *fetching) poll(wait time.Duration) error {
 			last = true
 		case <-f.ctx.Done():
 			last = true
+		}
+		for i := range f.parts { // The users may have been reloaded meanwhile.
+			f.parts[i].err = f.mayRead(f.parts[i].topic)
 		}
 	}
 }

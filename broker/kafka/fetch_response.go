@@ -42,12 +42,14 @@ func (f *fetching) send() error {
 	defer server.unsent.settle(socket, len(frame))
 
 	for sent := 0; ; {
-		n, err := socket.offer(unsentPieces(frame, splices, sent), readerPatience)
-		if sent += n; err != nil || sent == size {
+		n, stalled, err := socket.offer(unsentPieces(frame, splices, sent), readerPatience)
+		if sent += n; err != nil || !stalled {
 			return err
 		}
-		next := unsentPieces(frame, splices, sent)[0]
-		probe := slices.Clone(next[:min(len(next), probeSize)])
+		var probe []byte
+		if rest := unsentPieces(frame, splices, sent); len(rest) > 0 {
+			probe = slices.Clone(rest[0][:min(len(rest[0]), probeSize)])
+		}
 		sent += len(probe)
 		remaining := unsentSplices(splices, sent)
 		for i := range remaining {

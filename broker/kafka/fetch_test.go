@@ -10,6 +10,8 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	kt "ferry/broker/kafka/kafkatest"
+	"ferry/configs"
+	"ferry/internal/testcerts"
 )
 
 // startPoll sends a Fetch that would wait for a minute, and returns once it does.
@@ -91,7 +93,19 @@ func TestFetchErrors(t *testing.T) {
 }
 
 func TestReadersThatStallHoldNoMemoryAndLaterGetEverything(t *testing.T) {
-	r := newRig(t, 3)
+	t.Run("plain", func(t *testing.T) { stallReaders(newRig(t, 3), func(c *kt.Conn) *kt.Conn { return c }) })
+	t.Run("TLS", func(t *testing.T) {
+		ca := testcerts.New(t)
+		secure := func(c *kt.Conn) *kt.Conn { return secured(c, ca.Client("")) }
+		r, _ := guardedRig(t, configs.Auth{}, ca.Server())
+		r.conn = secure(r.dial())
+		r.expect(kt.CreatePartitions("t", 3), nil)
+		stallReaders(r, secure)
+	})
+}
+
+func stallReaders(r *rig, secure func(*kt.Conn) *kt.Conn) {
+	t := r.t
 	want := make([][]string, 3)
 	for i := range 3 {
 		var batches [][]byte
@@ -109,6 +123,7 @@ func TestReadersThatStallHoldNoMemoryAndLaterGetEverything(t *testing.T) {
 		if err := c.Conn.(*net.TCPConn).SetReadBuffer(128 << 10); err != nil {
 			t.Fatal(err)
 		}
+		c = secure(c)
 		for range pipelined {
 			c.Send(req)
 		}

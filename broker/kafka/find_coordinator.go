@@ -10,25 +10,40 @@ const (
 	transactionCoordinator = 1
 )
 
+var (
+	// librdkafka retries most other codes, and Java hides the message of the transactional one.
+	errNoTransactionCoordinator = refuse(kerr.ClusterAuthorizationFailed, "Ferry does not serve transactions")
+	errNoSuchCoordinator        = refuse(kerr.InvalidRequest, "Ferry coordinates only consumer groups")
+)
+
 // findCoordinator names this node for every group. From v4 a request holds many keys.
 func (s *Server) findCoordinator(r *request, req *kmsg.FindCoordinatorRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.FindCoordinatorResponse)
-	found := kmsg.NewFindCoordinatorResponseCoordinator()
-	found.NodeID, found.Port = -1, -1
-	switch req.CoordinatorType {
-	case groupCoordinator:
-		found.NodeID = s.broker.NodeID()
-		found.Host, found.Port = r.advertised()
-	case transactionCoordinator:
-		// librdkafka retries most other codes, and Java hides the message of the transactional one.
-		found.ErrorCode, found.ErrorMessage = errorFields(refuse(kerr.ClusterAuthorizationFailed, "Ferry does not serve transactions"))
-	default:
-		found.ErrorCode, found.ErrorMessage = errorFields(refuse(kerr.InvalidRequest, "Ferry coordinates only consumer groups"))
+	for _, key := range req.CoordinatorKeys {
+		resp.Coordinators = append(resp.Coordinators, s.coordinator(r, req.CoordinatorType, key))
 	}
-	resp.ErrorCode, resp.ErrorMessage = found.ErrorCode, found.ErrorMessage
-	resp.NodeID, resp.Host, resp.Port = found.NodeID, found.Host, found.Port
-	for _, found.Key = range req.CoordinatorKeys {
-		resp.Coordinators = append(resp.Coordinators, found)
+	if req.Version < 4 {
+		found := s.coordinator(r, req.CoordinatorType, req.CoordinatorKey)
+		resp.ErrorCode, resp.ErrorMessage = found.ErrorCode, found.ErrorMessage
+		resp.NodeID, resp.Host, resp.Port = found.NodeID, found.Host, found.Port
 	}
 	return resp
+}
+
+func (s *Server) coordinator(r *request, kind int8, key string) kmsg.FindCoordinatorResponseCoordinator {
+	var err error
+	switch kind {
+	case groupCoordinator:
+		err = r.mayManageGroup(key)
+	case transactionCoordinator:
+		err = errNoTransactionCoordinator
+	default:
+		err = errNoSuchCoordinator
+	}
+	found := kmsg.FindCoordinatorResponseCoordinator{Key: key, NodeID: -1, Port: -1}
+	if found.ErrorCode, found.ErrorMessage = errorFields(err); err == nil {
+		found.NodeID = s.broker.NodeID()
+		found.Host, found.Port = r.advertised()
+	}
+	return found
 }

@@ -7,10 +7,12 @@ import (
 
 // initProducerID gives an idempotent producer a fresh id, also when it asks to
 // renew an old one, as Kafka does.
-func (s *Server) initProducerID(_ *request, req *kmsg.InitProducerIDRequest) kmsg.Response {
+func (s *Server) initProducerID(r *request, req *kmsg.InitProducerIDRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.InitProducerIDResponse)
 	resp.ProducerID, resp.ProducerEpoch = -1, -1
-	switch {
+	switch denied := r.require(r.user.MayWriteAny(), "", errClusterDenied); {
+	case denied != nil:
+		resp.ErrorCode = errorCode(denied)
 	case (req.ProducerID == -1) != (req.ProducerEpoch == -1), req.TransactionalID != nil && *req.TransactionalID == "":
 		resp.ErrorCode = kerr.InvalidRequest.Code
 	case req.TransactionalID != nil:

@@ -13,6 +13,9 @@ import (
 // nullable, and v9 lets a restarted static leader skip assigning.
 func (s *Server) joinGroup(r *request, req *kmsg.JoinGroupRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.JoinGroupResponse)
+	if resp.ErrorCode = errorCode(r.mayUseGroup(req.Group)); resp.ErrorCode != 0 {
+		return resp
+	}
 	join := group.JoinRequest{
 		Group: req.Group, Identity: group.Identity{MemberID: req.MemberID, InstanceID: req.InstanceID},
 		ClientID: r.clientID, ClientHost: r.clientHost(), ProtocolType: req.ProtocolType,

@@ -7,8 +7,11 @@ import (
 )
 
 // leaveGroup removes one member, or from v3 a list of them.
-func (s *Server) leaveGroup(_ *request, req *kmsg.LeaveGroupRequest) kmsg.Response {
+func (s *Server) leaveGroup(r *request, req *kmsg.LeaveGroupRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.LeaveGroupResponse)
+	if resp.ErrorCode = errorCode(r.mayUseGroup(req.Group)); resp.ErrorCode != 0 {
+		return resp
+	}
 	var leaving []group.Identity
 	if req.Version < 3 {
 		leaving = append(leaving, group.Identity{MemberID: req.MemberID})

@@ -14,7 +14,7 @@ const (
 	maxTimestampOffset = -3 // from version 7
 )
 
-func (s *Server) listOffsets(_ *request, req *kmsg.ListOffsetsRequest) kmsg.Response {
+func (s *Server) listOffsets(r *request, req *kmsg.ListOffsetsRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.ListOffsetsResponse)
 	mentions := make(map[topicPartition]int)
 	for _, t := range req.Topics {
@@ -23,14 +23,16 @@ func (s *Server) listOffsets(_ *request, req *kmsg.ListOffsetsRequest) kmsg.Resp
 		}
 	}
 	for _, t := range req.Topics {
-		topic := s.broker.Topic(t.Topic)
+		topic, denied := s.broker.Topic(t.Topic), r.mayDescribe(t.Topic)
 		listed := kmsg.ListOffsetsResponseTopic{Topic: t.Topic}
 		for _, p := range t.Partitions {
 			result := kmsg.ListOffsetsResponseTopicPartition{Partition: p.Partition, Timestamp: -1, Offset: -1, LeaderEpoch: -1}
-			switch key := (topicPartition{t.Topic, p.Partition}); mentions[key] {
-			case 0: // refused already
+			switch key := (topicPartition{t.Topic, p.Partition}); {
+			case denied != nil:
+				result.ErrorCode = errorCode(denied)
+			case mentions[key] == 0: // refused already
 				continue
-			case 1:
+			case mentions[key] == 1:
 				result.ErrorCode = errorCode(listOffset(topic, p, req.Version, &result))
 			default:
 				result.ErrorCode, mentions[key] = kerr.InvalidRequest.Code, 0

@@ -9,14 +9,6 @@ import (
 	"ferry/broker"
 )
 
-// Every operation that applies to a kind of resource, as the protocol's bit set.
-const (
-	commonOperations = 1<<kmsg.ACLOperationCreate | 1<<kmsg.ACLOperationAlter | 1<<kmsg.ACLOperationDescribe |
-		1<<kmsg.ACLOperationDescribeConfigs | 1<<kmsg.ACLOperationAlterConfigs
-	topicOperations   = commonOperations | 1<<kmsg.ACLOperationRead | 1<<kmsg.ACLOperationWrite | 1<<kmsg.ACLOperationDelete
-	clusterOperations = commonOperations | 1<<kmsg.ACLOperationClusterAction | 1<<kmsg.ACLOperationIdempotentWrite
-)
-
 var errUnknownTopicID = refuse(kerr.UnknownTopicID, "no topic has this id")
 
 // topicRef names a topic by its id or, if that is zero, by its name.
@@ -41,12 +33,14 @@ func (s *Server) metadata(r *request, req *kmsg.MetadataRequest) kmsg.Response {
 	resp.ClusterID = new(s.broker.ClusterID())
 	resp.ControllerID = s.broker.NodeID()
 	if req.IncludeClusterAuthorizedOperations {
-		resp.AuthorizedOperations = clusterOperations
+		resp.AuthorizedOperations = r.clusterOperations()
 	}
 
 	if req.Topics == nil || req.Version == 0 && len(req.Topics) == 0 {
 		for _, t := range s.broker.Topics() {
-			resp.Topics = append(resp.Topics, s.describeTopic(t, req))
+			if r.user.MayDescribe(t.Name()) {
+				resp.Topics = append(resp.Topics, s.describeTopic(r, t, req))
+			}
 		}
 		return resp
 	}
@@ -57,22 +51,25 @@ func (s *Server) metadata(r *request, req *kmsg.MetadataRequest) kmsg.Response {
 	wanted, _ := distinct(req.Topics, func(t kmsg.MetadataRequestTopic) topicRef { return newTopicRef(t.Topic, t.TopicID) })
 	for _, want := range wanted {
 		ref := newTopicRef(want.Topic, want.TopicID)
-		t, err := s.findTopic(ctx, ref, create)
+		t, err := s.findTopic(ctx, r, ref, create)
 		if err != nil {
 			resp.Topics = append(resp.Topics, missingTopic(ref, err, req.Version))
 			continue
 		}
-		resp.Topics = append(resp.Topics, s.describeTopic(t, req))
+		resp.Topics = append(resp.Topics, s.describeTopic(r, t, req))
 	}
 	return resp
 }
 
-func (s *Server) findTopic(ctx context.Context, ref topicRef, create bool) (*broker.Topic, error) {
+func (s *Server) findTopic(ctx context.Context, r *request, ref topicRef, create bool) (*broker.Topic, error) {
 	if ref.byID() {
-		if t := s.broker.TopicByID(ref.id); t != nil {
+		if t := s.broker.TopicByID(ref.id); t != nil && r.mayDescribe(t.Name()) == nil {
 			return t, nil
 		}
 		return nil, errUnknownTopicID
+	}
+	if err := r.mayDescribe(ref.name); err != nil {
+		return nil, err
 	}
 	if t := s.broker.Topic(ref.name); t != nil {
 		return t, nil
@@ -80,7 +77,7 @@ func (s *Server) findTopic(ctx context.Context, ref topicRef, create bool) (*bro
 	if err := broker.CheckTopicName(ref.name); err != nil {
 		return nil, err
 	}
-	if !create {
+	if !create || !r.user.MayWrite(ref.name) && !r.user.Admin() {
 		return nil, errNoSuchTopic
 	}
 	t, err := s.broker.EnsureTopic(ctx, ref.name)
@@ -102,11 +99,11 @@ func missingTopic(ref topicRef, err error, version int16) kmsg.MetadataResponseT
 	return missing
 }
 
-func (s *Server) describeTopic(t *broker.Topic, req *kmsg.MetadataRequest) kmsg.MetadataResponseTopic {
+func (s *Server) describeTopic(r *request, t *broker.Topic, req *kmsg.MetadataRequest) kmsg.MetadataResponseTopic {
 	described := kmsg.NewMetadataResponseTopic()
 	described.Topic, described.TopicID = new(t.Name()), t.ID()
 	if req.IncludeTopicAuthorizedOperations {
-		described.AuthorizedOperations = topicOperations
+		described.AuthorizedOperations = r.topicOperations(t.Name())
 	}
 	replicas := []int32{s.broker.NodeID()}
 	partitions := t.Partitions()

@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"math"
 	"time"
 
@@ -16,7 +17,12 @@ func (s *Server) offsetCommit(r *request, req *kmsg.OffsetCommitRequest) kmsg.Re
 		Group: req.Group, Identity: group.Identity{MemberID: req.MemberID, InstanceID: req.InstanceID}, Generation: req.Generation,
 		Retention: time.Duration(min(max(req.RetentionTimeMillis, 0), math.MaxInt64/int64(time.Millisecond))) * time.Millisecond,
 	}
-	for _, topic := range req.Topics {
+	groupDenied := r.mayUseGroup(req.Group)
+	denied := make([]error, len(req.Topics))
+	for t, topic := range req.Topics {
+		if denied[t] = cmp.Or(groupDenied, r.mayRead(topic.Topic)); denied[t] != nil {
+			continue
+		}
 		for _, p := range topic.Partitions {
 			offset := group.Offset{Topic: topic.Topic, Partition: p.Partition, Offset: p.Offset, LeaderEpoch: p.LeaderEpoch}
 			if p.Metadata != nil {
@@ -25,15 +31,22 @@ func (s *Server) offsetCommit(r *request, req *kmsg.OffsetCommitRequest) kmsg.Re
 			commit.Offsets = append(commit.Offsets, offset)
 		}
 	}
-	errs := s.groups.Commit(s.stopped, commit, &r.conn.offsetPacer)
-	for _, topic := range req.Topics {
+	var errs []error
+	if len(commit.Offsets) > 0 {
+		errs = s.groups.Commit(s.stopped, commit, &r.conn.offsetPacer)
+	}
+	for t, topic := range req.Topics {
 		answer := kmsg.OffsetCommitResponseTopic{Topic: topic.Topic}
-		for i, p := range topic.Partitions {
+		for _, p := range topic.Partitions {
+			err := denied[t]
+			if err == nil {
+				err, errs = errs[0], errs[1:]
+			}
 			answer.Partitions = append(answer.Partitions, kmsg.OffsetCommitResponseTopicPartition{
-				Partition: p.Partition, ErrorCode: groupErrorCode(errs[i]),
+				Partition: p.Partition, ErrorCode: groupErrorCode(err),
 			})
 		}
-		resp.Topics, errs = append(resp.Topics, answer), errs[len(topic.Partitions):]
+		resp.Topics = append(resp.Topics, answer)
 	}
 	return resp
 }

@@ -6,10 +6,17 @@ import (
 	"ferry/broker/group"
 )
 
-func (s *Server) offsetDelete(_ *request, req *kmsg.OffsetDeleteRequest) kmsg.Response {
+func (s *Server) offsetDelete(r *request, req *kmsg.OffsetDeleteRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.OffsetDeleteResponse)
+	if resp.ErrorCode = errorCode(r.mayManageGroup(req.Group)); resp.ErrorCode != 0 {
+		return resp
+	}
 	var offsets []group.Offset
-	for _, topic := range req.Topics {
+	denied := make([]error, len(req.Topics))
+	for t, topic := range req.Topics {
+		if denied[t] = r.mayManageOffsets(topic.Topic); denied[t] != nil {
+			continue
+		}
 		for _, p := range topic.Partitions {
 			offsets = append(offsets, group.Offset{Topic: topic.Topic, Partition: p.Partition})
 		}
@@ -19,14 +26,18 @@ func (s *Server) offsetDelete(_ *request, req *kmsg.OffsetDeleteRequest) kmsg.Re
 		resp.ErrorCode = groupErrorCode(err)
 		return resp
 	}
-	for _, topic := range req.Topics {
+	for t, topic := range req.Topics {
 		answer := kmsg.OffsetDeleteResponseTopic{Topic: topic.Topic}
-		for i, p := range topic.Partitions {
+		for _, p := range topic.Partitions {
+			err := denied[t]
+			if err == nil {
+				err, errs = errs[0], errs[1:]
+			}
 			answer.Partitions = append(answer.Partitions, kmsg.OffsetDeleteResponseTopicPartition{
-				Partition: p.Partition, ErrorCode: groupErrorCode(errs[i]),
+				Partition: p.Partition, ErrorCode: groupErrorCode(err),
 			})
 		}
-		resp.Topics, errs = append(resp.Topics, answer), errs[len(topic.Partitions):]
+		resp.Topics = append(resp.Topics, answer)
 	}
 	return resp
 }

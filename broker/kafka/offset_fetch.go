@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -11,23 +12,24 @@ import (
 type fetchedTopic = kmsg.OffsetFetchResponseGroupTopic
 
 // offsetFetch gives -1 for what was never committed. Null topics, from v2, mean all. v8 asks about many groups.
-func (s *Server) offsetFetch(_ *request, req *kmsg.OffsetFetchRequest) kmsg.Response {
+func (s *Server) offsetFetch(r *request, req *kmsg.OffsetFetchRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.OffsetFetchResponse)
 	if req.Version < 8 {
-		resp.Topics = s.fetchOneGroup(req)
+		resp.Topics, resp.ErrorCode = s.fetchOneGroup(r, req)
 		return resp
 	}
 	first := firstTimes[string]()
 	for _, asked := range req.Groups {
 		if first(asked.Group) {
-			resp.Groups = append(resp.Groups, kmsg.OffsetFetchResponseGroup{Group: asked.Group, Topics: s.fetchOffsets(asked.Group, asked.Topics)})
+			topics, err := s.fetchOffsets(r, asked.Group, asked.Topics)
+			resp.Groups = append(resp.Groups, kmsg.OffsetFetchResponseGroup{Group: asked.Group, Topics: topics, ErrorCode: errorCode(err)})
 		}
 	}
 	return resp
 }
 
 // fetchOneGroup translates the layout before v8, which differs only in its type names.
-func (s *Server) fetchOneGroup(req *kmsg.OffsetFetchRequest) []kmsg.OffsetFetchResponseTopic {
+func (s *Server) fetchOneGroup(r *request, req *kmsg.OffsetFetchRequest) ([]kmsg.OffsetFetchResponseTopic, int16) {
 	var asked []kmsg.OffsetFetchRequestGroupTopic
 	if req.Topics != nil || req.Version < 2 {
 		asked = make([]kmsg.OffsetFetchRequestGroupTopic, len(req.Topics))
@@ -36,36 +38,45 @@ func (s *Server) fetchOneGroup(req *kmsg.OffsetFetchRequest) []kmsg.OffsetFetchR
 		asked[i].Topic, asked[i].Partitions = topic.Topic, topic.Partitions
 	}
 	var topics []kmsg.OffsetFetchResponseTopic
-	for _, topic := range s.fetchOffsets(req.Group, asked) {
+	fetched, err := s.fetchOffsets(r, req.Group, asked)
+	for _, topic := range fetched {
 		answer := kmsg.OffsetFetchResponseTopic{Topic: topic.Topic}
 		for _, p := range topic.Partitions {
 			answer.Partitions = append(answer.Partitions, kmsg.OffsetFetchResponseTopicPartition(p))
 		}
 		topics = append(topics, answer)
 	}
-	return topics
+	return topics, errorCode(err)
 }
 
-func (s *Server) fetchOffsets(groupID string, asked []kmsg.OffsetFetchRequestGroupTopic) []fetchedTopic {
-	committed := s.groups.Fetch(groupID)
+// fetchOffsets also marks each partition with a denial of the group, since v1 has no other place for it.
+func (s *Server) fetchOffsets(r *request, groupID string, asked []kmsg.OffsetFetchRequestGroupTopic) ([]fetchedTopic, error) {
+	var committed []group.Offset
+	groupDenied := r.mayManageGroup(groupID)
+	if groupDenied == nil {
+		committed = s.groups.Fetch(groupID)
+	}
 	if asked == nil {
-		return allOffsets(committed)
+		return slices.DeleteFunc(allOffsets(committed), func(t fetchedTopic) bool { return !r.managesOffsets(t.Topic) }), groupDenied
 	}
 	topics := make([]fetchedTopic, len(asked))
 	first := firstTimes[int]()
 	for i, topic := range asked {
 		topics[i].Topic = topic.Topic
+		denied := cmp.Or(groupDenied, r.mayManageOffsets(topic.Topic))
 		for _, partition := range topic.Partitions {
 			offset := group.Offset{Topic: topic.Topic, Partition: partition, Offset: -1, LeaderEpoch: -1}
-			if at, found := slices.BinarySearchFunc(committed, offset, group.Offset.Compare); found {
+			if at, found := slices.BinarySearchFunc(committed, offset, group.Offset.Compare); found && denied == nil {
 				if offset = committed[at]; offset.Metadata != "" && !first(at) {
 					continue
 				}
 			}
-			topics[i].Partitions = append(topics[i].Partitions, fetchedOffset(offset))
+			answer := fetchedOffset(offset)
+			answer.ErrorCode = errorCode(denied)
+			topics[i].Partitions = append(topics[i].Partitions, answer)
 		}
 	}
-	return topics
+	return topics, groupDenied
 }
 
 func allOffsets(committed []group.Offset) []fetchedTopic {

@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -73,6 +74,7 @@ func (s *Server) produce(r *request) error {
 	if p.in.skip(p.in.left); p.in.err != nil {
 		return p.in.err
 	}
+	r.conn.noteRequest()
 	p.out.int32(0) // throttle time
 	p.out.tags()
 	p.charge()
@@ -128,11 +130,15 @@ func (p *production) produceTopic() {
 		p.in.fail("a topic name of %d bytes", length)
 	}
 	name := string(p.in.take(length))
+	if p.in.err != nil {
+		return
+	}
 	topic := p.conn.server.broker.Topic(name)
+	forbidden := cmp.Or(p.mayWrite(name), p.forbidden)
 	p.out.string(name)
 	for range p.echoLength() {
 		index, size := p.in.int32(), max(0, p.in.length())
-		result := p.appendBatch(topic, index, size)
+		result := p.appendBatch(topic, index, size, forbidden)
 		p.release()
 		if p.in.skipTags(); p.in.err != nil {
 			return
@@ -154,10 +160,10 @@ type appended struct {
 }
 
 // appendBatch consumes size bytes of the request, whether or not it can store them.
-func (p *production) appendBatch(topic *broker.Topic, index int32, size int) appended {
+func (p *production) appendBatch(topic *broker.Topic, index int32, size int, forbidden error) appended {
 	s := p.conn.server
-	partition, err := p.admit(topic, index, size)
-	if err != nil {
+	partition, err := admitBatch(topic, index, size)
+	if err := cmp.Or(forbidden, err); err != nil {
 		p.in.skip(size)
 		return appended{logStart: -1, err: err}
 	}
@@ -181,11 +187,8 @@ func (p *production) appendBatch(topic *broker.Topic, index int32, size int) app
 	return result
 }
 
-// admit decides all that can be decided before the batch is read.
-func (p *production) admit(topic *broker.Topic, index int32, size int) (*broker.Partition, error) {
-	if p.forbidden != nil {
-		return nil, p.forbidden
-	}
+// admitBatch decides what can be decided before the batch is read.
+func admitBatch(topic *broker.Topic, index int32, size int) (*broker.Partition, error) {
 	partition, err := ledPartition(topic, index, anyEpoch)
 	if err != nil {
 		return nil, err

@@ -2,6 +2,7 @@ package kafka_test
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strconv"
 	"syscall"
@@ -200,7 +201,9 @@ func TestAFullGatewayGivesARetriableErrorAndStillServesReads(t *testing.T) {
 			o.MaxBytes, o.Mirrors = 32<<20, []broker.HoldSpec{{Name: "down", Topics: []string{"*"}}}
 		}
 	})
-	req := kt.Produce("t", kt.Batch(padded("", 900<<10)))
+	noise := make([]byte, 900<<10) // which packing cannot shrink
+	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)
+	req := kt.Produce("t", kt.Batch(string(noise)))
 	var code int16
 	for sent := 0; code == 0 && sent < 40; sent++ {
 		code = producedTo(r.conn.Do(req))[0].ErrorCode

@@ -5,10 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker/auth"
 )
 
 const (
@@ -33,6 +34,8 @@ type request struct {
 	version       int16
 	correlationID int32
 	clientID      string
+	// user is nil only for the APIs that lead to signing in.
+	user *auth.Identity
 }
 
 // advertised is where this client should find this node.
@@ -41,10 +44,7 @@ func (r *request) advertised() (host string, port int32) {
 }
 
 // clientHost is the client's address as Kafka shows it.
-func (r *request) clientHost() string {
-	host, _, _ := net.SplitHostPort(r.conn.socket.RemoteAddr().String())
-	return "/" + host
-}
+func (r *request) clientHost() string { return "/" + r.conn.host() }
 
 // release gives back the request's memory, which a handler must do before a
 // long wait. Byte slices of the decoded body are invalid afterwards.
@@ -92,6 +92,7 @@ func (r *request) decode() (kmsg.Request, error) {
 	if err := req.ReadFrom(body); err != nil {
 		return nil, fmt.Errorf("%w: %w", errMalformed, err)
 	}
+	r.conn.noteRequest()
 	return req, nil
 }
 

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"ferry/broker"
+	"ferry/broker/auth"
 	"ferry/broker/group"
 )
 
@@ -32,12 +33,16 @@ const (
 
 // Options configure a Server. Zero limits take their defaults.
 type Options struct {
-	Logger           *slog.Logger
+	Logger *slog.Logger
+	// Guard has the users and the certificates. It is required: auth.Open lets everyone in.
+	Guard            *auth.Guard
 	AutoCreateTopics bool
-	MaxConnections   int
+	// MaxConnections counts a TLS connection twice, as does MaxConnectionsPerAddress,
+	// which is by default nine tenths of it.
+	MaxConnections, MaxConnectionsPerAddress int
 	// IdleTimeout closes a connection that sends no request.
 	IdleTimeout time.Duration
-	// RequestTimeout closes a connection that stalls inside a request or a response.
+	// RequestTimeout closes a connection that stalls inside a request or a response, or in signing in.
 	RequestTimeout time.Duration
 	// Groups configures the coordinator, whose logger is by default the server's.
 	Groups group.Options
@@ -64,12 +69,20 @@ type Server struct {
 
 	mu        sync.Mutex
 	listeners []net.Listener
-	conns     map[*conn]struct{}
+	conns     map[*conn]seat
+	admitted  uint64
+	// load is the weight of all connections, and loadOf that of each host's.
+	load   int
+	loadOf map[string]int
 }
 
 // New returns a server with no listeners.
 func New(b *broker.Broker, opts Options) (*Server, error) {
+	if opts.Guard == nil {
+		return nil, errors.New("the Kafka listener needs a guard")
+	}
 	opts.MaxConnections = cmp.Or(opts.MaxConnections, defaultMaxConnections)
+	opts.MaxConnectionsPerAddress = cmp.Or(opts.MaxConnectionsPerAddress, opts.MaxConnections-opts.MaxConnections/10)
 	opts.IdleTimeout = cmp.Or(opts.IdleTimeout, defaultIdleTimeout)
 	opts.RequestTimeout = cmp.Or(opts.RequestTimeout, defaultRequestTimeout)
 	s := &Server{
@@ -79,7 +92,8 @@ func New(b *broker.Broker, opts Options) (*Server, error) {
 		apis:   make(map[int16]*api, len(apis)),
 		queue:  newQueue(b.Budget(), b.MaxMessageBytes()),
 		unsent: newLedger(b.Budget().Size() / 4),
-		conns:  make(map[*conn]struct{}),
+		conns:  make(map[*conn]seat),
+		loadOf: make(map[string]int),
 	}
 	opts.Groups.Logger = cmp.Or(opts.Groups.Logger, s.log)
 	var err error
@@ -114,7 +128,8 @@ func parseAddress(hostPort string) (address, error) {
 
 // Serve accepts connections from l, in the background, until Close closes it.
 // Clients are told to reconnect to advertise (host:port) or, if that is empty,
-// to the address on which they reached the listener.
+// to the address on which they reached the listener. A listener that yields
+// TLS connections is served with the guard's certificates.
 func (s *Server) Serve(l net.Listener, advertise string) error {
 	if advertise != "" {
 		if _, err := parseAddress(advertise); err != nil {
@@ -148,30 +163,6 @@ func (s *Server) accept(l net.Listener, advertise string) {
 			_ = nc.Close()
 		}
 	}
-}
-
-func (s *Server) admit(nc net.Conn, advertise string) error {
-	advertised, err := parseAddress(cmp.Or(advertise, nc.LocalAddr().String()))
-	if err != nil {
-		return err
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.stopping.Err() != nil {
-		return errStopping
-	}
-	if len(s.conns) >= s.opts.MaxConnections {
-		return fmt.Errorf("all %d connections are in use; raise kafka.max_connections", s.opts.MaxConnections)
-	}
-	c := newConn(s, nc, advertised)
-	s.conns[c] = struct{}{}
-	s.running.Go(func() {
-		c.serve()
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		delete(s.conns, c)
-	})
-	return nil
 }
 
 // Close stops listening, answers what has been appended, and returns once

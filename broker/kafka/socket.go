@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"crypto/tls"
 	"errors"
 	"io"
 	"net"
@@ -30,6 +31,8 @@ var (
 // another writes, and any may cut it.
 type socket struct {
 	net.Conn
+	// under is nil unless Conn is TLS.
+	under                     *underTLS
 	idleTimeout, stallTimeout time.Duration
 
 	// credit is how long the client may still keep the current request waiting.
@@ -41,6 +44,15 @@ type socket struct {
 	idle        bool // between requests
 	interrupted bool
 	cause       error
+}
+
+func newSocket(nc net.Conn, opts *Options) *socket {
+	s := &socket{Conn: nc, idleTimeout: opts.IdleTimeout, stallTimeout: opts.RequestTimeout}
+	if secure, ok := nc.(*tls.Conn); ok { // Its handshake has not run, so it can be layered anew.
+		s.under = &underTLS{Conn: secure.NetConn(), handshakeLeft: maxHandshake}
+		s.Conn = tls.Server(s.under, opts.Guard.TLS())
+	}
+	return s
 }
 
 // awaitRequest makes the next read the start of a request.
@@ -104,21 +116,29 @@ func (s *socket) send(p []byte) error {
 
 func (s *socket) sendWithin(p []byte, limit time.Duration) error {
 	_ = s.SetWriteDeadline(time.Now().Add(limit))
-	_, err := s.Write(p)
+	err := s.under.flush()
+	if err == nil && len(p) > 0 {
+		_, err = s.Write(p)
+	}
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		return errSlowReader
 	}
 	return err
 }
 
-// offer writes as much as the client takes within the limit.
-func (s *socket) offer(pieces net.Buffers, limit time.Duration) (int, error) {
+// offer writes as much as the client takes within the limit. If it stalls,
+// sendWithin must come next, even with nothing left to send.
+func (s *socket) offer(pieces net.Buffers, limit time.Duration) (sent int, stalled bool, err error) {
 	_ = s.SetWriteDeadline(time.Now().Add(limit))
+	if s.under != nil {
+		sent, err = s.under.offer(s.Conn, pieces)
+		return sent, s.under.spared != nil, err
+	}
 	n, err := pieces.WriteTo(s.Conn)
 	if errors.Is(err, os.ErrDeadlineExceeded) {
-		err = nil
+		return int(n), true, nil
 	}
-	return int(n), err
+	return int(n), false, err
 }
 
 // linger lets the last replies reach a client that is still sending: closing
@@ -136,7 +156,11 @@ func (s *socket) cut(cause error) error {
 	defer s.mu.Unlock()
 	if s.cause == nil {
 		s.cause = cause
-		_ = s.Close()
+		if s.under != nil { // TLS's own Close may wait for the client.
+			_ = s.under.Close()
+		} else {
+			_ = s.Close()
+		}
 	}
 	return s.cause
 }

@@ -12,6 +12,9 @@ import (
 // syncGroup blocks until the leader has assigned. From v5 the protocol must be named.
 func (s *Server) syncGroup(r *request, req *kmsg.SyncGroupRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.SyncGroupResponse)
+	if resp.ErrorCode = errorCode(r.mayUseGroup(req.Group)); resp.ErrorCode != 0 {
+		return resp
+	}
 	if req.Version >= 5 && (req.ProtocolType == nil || req.Protocol == nil) {
 		resp.ErrorCode = kerr.InconsistentGroupProtocol.Code
 		return resp

@@ -15,12 +15,14 @@ func (g *gateway) startKafka(context.Context) error {
 		return err
 	}
 	server, err := kafka.New(g.broker, kafka.Options{
-		Logger:           g.log,
-		AutoCreateTopics: config.AutoCreateTopics,
-		MaxConnections:   config.MaxConnections,
-		IdleTimeout:      config.IdleTimeout,
-		RequestTimeout:   config.RequestTimeout,
-		Groups:           group.Options{OffsetsRetention: config.OffsetsRetention, InitialRebalanceDelay: config.InitialRebalanceDelay},
+		Logger:                   g.log,
+		Guard:                    g.guard,
+		AutoCreateTopics:         config.AutoCreateTopics,
+		MaxConnections:           config.MaxConnections,
+		MaxConnectionsPerAddress: config.MaxPerAddress,
+		IdleTimeout:              config.IdleTimeout,
+		RequestTimeout:           config.RequestTimeout,
+		Groups:                   group.Options{OffsetsRetention: config.OffsetsRetention, InitialRebalanceDelay: config.InitialRebalanceDelay},
 	})
 	if err != nil {
 		return fmt.Errorf("kafka: %w", err)

@@ -32,6 +32,11 @@ func Dial(t testing.TB, addr string) *Conn {
 	if err != nil {
 		t.Fatal(err)
 	}
+	return Wrap(t, nc)
+}
+
+// Wrap is Dial for a connection that is already open.
+func Wrap(t testing.TB, nc net.Conn) *Conn {
 	t.Cleanup(func() { _ = nc.Close() })
 	return &Conn{Conn: nc, t: t}
 }

@@ -3,6 +3,7 @@
 package kafkatest
 
 import (
+	"crypto/tls"
 	"log/slog"
 	"net"
 	"testing"
@@ -10,6 +11,7 @@ import (
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"ferry/broker"
+	"ferry/broker/auth"
 	"ferry/broker/brokertest"
 	"ferry/broker/kafka"
 )
@@ -21,6 +23,8 @@ type Config struct {
 	Broker func(*broker.Options)
 	// Advertise, if set, is the host:port given to clients, such as a proxy's.
 	Advertise string
+	// TLS serves with the certificates of Kafka.Guard, which by default has none and lets everyone in.
+	TLS bool
 }
 
 // Server is a broker with a listener on a loopback port. It stops with the test.
@@ -38,7 +42,7 @@ type Server struct {
 func Start(t testing.TB, options ...func(*Config)) *Server {
 	t.Helper()
 	s := &Server{Addr: "127.0.0.1:0", t: t}
-	s.config.Kafka = kafka.Options{AutoCreateTopics: true, Logger: slog.New(slog.NewTextHandler(t.Output(), nil))}
+	s.config.Kafka = kafka.Options{Guard: auth.Open(), AutoCreateTopics: true, Logger: slog.New(slog.NewTextHandler(t.Output(), nil))}
 	s.config.Broker = func(*broker.Options) {}
 	for _, option := range options {
 		option(&s.config)
@@ -59,6 +63,9 @@ func (s *Server) Listen() {
 	l, err := net.Listen("tcp", s.Addr)
 	if err != nil {
 		s.t.Fatal(err)
+	}
+	if s.config.TLS {
+		l = tls.NewListener(l, s.config.Kafka.Guard.TLS())
 	}
 	if err := server.Serve(l, s.config.Advertise); err != nil {
 		s.t.Fatal(err)
