@@ -93,6 +93,7 @@ func TestFetchErrors(t *testing.T) {
 }
 
 func TestReadersThatStallHoldNoMemoryAndLaterGetEverything(t *testing.T) {
+	t.Parallel()
 	t.Run("plain", func(t *testing.T) { stallReaders(newRig(t, 3), func(c *kt.Conn) *kt.Conn { return c }) })
 	t.Run("TLS", func(t *testing.T) {
 		ca := testcerts.New(t)

@@ -114,7 +114,7 @@ func TestFindCoordinator(t *testing.T) {
 	many := mustDo[*kmsg.FindCoordinatorResponse](t, conn, &kmsg.FindCoordinatorRequest{Version: 4, CoordinatorKeys: []string{"g", "h"}}).Coordinators
 	same(t, "v4", fmt.Sprintf("%s %s %s:%d", many[0].Key, many[1].Key, many[1].Host, many[1].Port), "g h "+server.Addr)
 	refused := conn.Do(&kmsg.FindCoordinatorRequest{Version: 2, CoordinatorKey: "txn", CoordinatorType: 1}).(*kmsg.FindCoordinatorResponse)
-	same(t, "transactions", refused.ErrorCode, kerr.TransactionalIDAuthorizationFailed.Code)
+	same(t, "transactions", refused.ErrorCode, kerr.ClusterAuthorizationFailed.Code)
 }
 
 func TestShutdownAnswersAWaitingJoin(t *testing.T) {

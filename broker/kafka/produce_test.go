@@ -106,6 +106,7 @@ func TestAcknowledgedBatchesAndSequencesSurviveAPowerCut(t *testing.T) {
 }
 
 func TestARequestMayBeFarLargerThanItsBatchesMayBe(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, 20)
 	batches := slices.Repeat([][]byte{kt.Batch(padded("fits", 900<<10))}, 20)
 	batches[7] = kt.Batch(padded("does not", 3<<20))
@@ -196,6 +197,7 @@ func TestCloseAnswersWhatWasAppended(t *testing.T) {
 }
 
 func TestAFullGatewayGivesARetriableErrorAndStillServesReads(t *testing.T) {
+	t.Parallel()
 	r := newRig(t, 1, func(c *kt.Config) {
 		c.Broker = func(o *broker.Options) {
 			o.MaxBytes, o.Mirrors = 32<<20, []broker.HoldSpec{{Name: "down", Topics: []string{"*"}}}
