@@ -3,7 +3,6 @@ package storage
 import (
 	"context"
 	"math"
-	"sync"
 	"sync/atomic"
 
 	"ferry/storage/batch"
@@ -87,11 +86,32 @@ type chunk struct {
 	batches []byte
 }
 
-var chunkPool = sync.Pool{New: func() any { return new(chunk) }}
+// maxSpareBytes bounds the chunks that are kept for the next commits.
+const maxSpareBytes = 3 << 19
 
-func (c *chunk) recycle() {
-	*c = chunk{batches: c.batches[:0]}
-	chunkPool.Put(c)
+// spareChunks saves regrowing a buffer for each log in each commit. A sync.Pool
+// would be emptied by the frequent collections of a small heap. Store.mu guards it.
+type spareChunks struct {
+	list  []*chunk
+	bytes int
+}
+
+func (s *spareChunks) get() *chunk {
+	if len(s.list) == 0 {
+		return new(chunk)
+	}
+	last := len(s.list) - 1
+	c := s.list[last]
+	s.list[last], s.list = nil, s.list[:last]
+	s.bytes -= cap(c.batches)
+	return c
+}
+
+func (s *spareChunks) put(c *chunk) {
+	if size := cap(c.batches); size > 0 && s.bytes+size <= maxSpareBytes {
+		*c = chunk{batches: c.batches[:0]}
+		s.list, s.bytes = append(s.list, c), s.bytes+size
+	}
 }
 
 // eachBatch walks batches that the store itself laid out.

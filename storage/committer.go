@@ -238,6 +238,9 @@ func (c *committer) publish(g *group, wrote int64) {
 	for _, a := range g.appends {
 		c.publishAppend(a, uptime)
 		c.cuts.bytes += int64(a.bytes)
+		for _, ch := range a.chunks {
+			c.spare.put(ch)
+		}
 	}
 	c.overlay.apply(g.changes)
 	if g == c.inFlight {
@@ -259,9 +262,6 @@ func (c *committer) publish(g *group, wrote int64) {
 	close(g.commit.done)
 	for _, a := range g.appends {
 		a.log.wake()
-		for _, ch := range a.chunks {
-			ch.recycle()
-		}
 	}
 }
 

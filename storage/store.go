@@ -94,6 +94,7 @@ type Store struct {
 	logs      map[logKey]*Log
 	open      *group // takes updates
 	inFlight  *group // being written, or nil
+	spare     spareChunks
 	overlay   overlay
 	space     space
 	cuts      cuts

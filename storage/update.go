@@ -178,7 +178,7 @@ func (tx *Tx) chunk(l *Log) *chunk {
 	} else if last := w.pending[len(w.pending)-1]; last.segment == w.active {
 		return last
 	}
-	c := chunkPool.Get().(*chunk)
+	c := tx.store.spare.get()
 	c.segment, c.pos = w.active, w.active.appended
 	w.pending = append(w.pending, c)
 	g.bytes += maxFrameOverhead
