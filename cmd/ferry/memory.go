@@ -2,7 +2,9 @@ package main
 
 import (
 	"os"
+	"runtime"
 	"runtime/debug"
+	"runtime/metrics"
 
 	"ferry/configs"
 )
@@ -26,5 +28,34 @@ func limitMemory(memoryLimit configs.Size) {
 	disableHugePages()
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(int64(softLimit(memoryLimit)))
+		afterEachCollection(func() { debug.SetMemoryLimit(int64(fittedLimit(memoryLimit, measureHeap()))) })
 	}
+}
+
+// heap is what Go holds after a collection.
+type heap struct{ live, overhead configs.Size }
+
+func measureHeap() heap {
+	samples := []metrics.Sample{
+		{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"},
+		{Name: "/memory/classes/heap/free:bytes"}, {Name: "/memory/classes/heap/objects:bytes"},
+	}
+	metrics.Read(samples)
+	size := func(i int) configs.Size { return configs.Size(samples[i].Value.Uint64()) }
+	return heap{live: size(0), overhead: size(1) - size(2) - size(3) - size(4)}
+}
+
+// fittedLimit raises the soft limit, as far as memory_limit allows, when what is in use leaves no room for
+// garbage. The collector would otherwise run without pause and take half of the CPU.
+func fittedLimit(memoryLimit configs.Size, h heap) configs.Size {
+	needed := h.overhead + h.live + h.live/4 + configs.MiB
+	return max(softLimit(memoryLimit), min(needed, memoryLimit-outsideGo))
+}
+
+// afterEachCollection needs no timer, so an idle gateway is not woken for it.
+func afterEachCollection(fn func()) {
+	runtime.AddCleanup(new([32]byte), func(struct{}) {
+		fn()
+		afterEachCollection(fn)
+	}, struct{}{})
 }

@@ -1,6 +1,39 @@
 package main
 
-import "golang.org/x/sys/unix"
+import (
+	"fmt"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
 
 // disableHugePages stops the kernel from rounding a small heap up to 2 MiB pages, which Go's limit cannot see.
 func disableHugePages() { _ = unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0) }
+
+// releaseProgramPages unmaps the binary's read-only pages. Starting touches nearly all of them and serving
+// only a few, which come back from the page cache when they are next used.
+func releaseProgramPages() {
+	program, err := os.Executable()
+	if err != nil {
+		return
+	}
+	smaps, err := os.ReadFile("/proc/self/smaps")
+	if err != nil {
+		return
+	}
+	var start, end uintptr
+	var ours bool
+	for line := range strings.Lines(string(smaps)) {
+		var access string
+		var from, to uintptr
+		if n, _ := fmt.Sscanf(line, "%x-%x %s", &from, &to, &access); n == 3 {
+			start, end = from, to
+			ours = !strings.Contains(access, "w") && strings.HasSuffix(line, " "+program+"\n")
+		}
+		// Pages that the loader or a debugger has changed exist nowhere else.
+		if fields := strings.Fields(line); ours && len(fields) > 1 && fields[0] == "Anonymous:" && fields[1] == "0" {
+			_, _, _ = unix.Syscall(unix.SYS_MADVISE, start, end-start, unix.MADV_DONTNEED)
+		}
+	}
+}

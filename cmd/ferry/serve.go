@@ -135,6 +135,7 @@ func (g *gateway) run(ctx context.Context) error {
 	running, cancel := context.WithCancel(ctx)
 	err := g.start(running)
 	if err == nil {
+		releaseProgramPages()
 		g.admin.SetReady(true)
 		g.log.Info("ready", "version", buildVersion(), "node", g.config.Node.Name)
 		<-running.Done()
