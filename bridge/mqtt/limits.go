@@ -18,8 +18,8 @@ const (
 	receiveMaximum = 1024
 	// sendWindow is how many messages a subscriber may have unacknowledged.
 	sendWindow = 64
-	// What each layer adds to a connection's memory, in plain connections.
-	webSocketWeight, tlsWeight = 3, 4
+	// The memory of a connection with TLS or WebSocket, and with both, in plain connections.
+	oneLayerWeight, twoLayerWeight = 6, 8
 	// maxHandshakes is how many TLS and WebSocket handshakes run at once, each reading at most maxHandshakeSize.
 	maxHandshakes, maxHandshakeSize = 64, 32 << 10
 	// handshakePatience is how many ticks a handshake may wait for its client while others wait for a turn.

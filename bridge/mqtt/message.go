@@ -52,7 +52,7 @@ func decodeMessage(data []byte) (m content, ok bool) {
 	f := fields{rest: data}
 	version, flags := f.byte(), f.byte()
 	m = content{QoS: flags & storedQoS, Retain: flags&storedRetain != 0}
-	m.expiresAt = time.Duration(f.number()) * time.Millisecond
+	m.expiresAt = time.Duration(min(f.number(), uint64(never.Milliseconds()))) * time.Millisecond
 	m.Topic, m.Properties = f.bytes(), f.bytes()
 	m.Payload = f.rest
 	return m, !f.failed && version == formatVersion && m.QoS <= 2 && len(m.Topic) > 0

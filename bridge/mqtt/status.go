@@ -34,7 +34,7 @@ type Status struct {
 	Expired            int64 `json:"expired"`
 	EvictedSessions    int64 `json:"evicted_sessions"`
 	RefusedConnections int64 `json:"refused_connections"`
-	// DroppedConnections were ended for a protocol error, a limit or a timeout.
+	// DroppedConnections were ended for a protocol error, a denial, a limit or a timeout.
 	DroppedConnections int64 `json:"dropped_connections"`
 }
 

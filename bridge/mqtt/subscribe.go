@@ -26,8 +26,6 @@ func (w *worker) changeSubscriptions(t packet.Type, body []byte) error {
 		return err
 	}
 	c.holdDeliveries()
-	s.writes.Lock()
-	defer s.writes.Unlock()
 	var reasons []packet.Reason
 	var ops []state.Op
 	identifier, _ := request.Properties.Number(packet.SubscriptionID)
@@ -44,7 +42,7 @@ func (w *worker) changeSubscriptions(t packet.Type, body []byte) error {
 		}
 		reasons = append(reasons, reason)
 	}
-	commit, err := s.writeLocked(ops)
+	commit, err := s.write(ops...)
 	if err != nil {
 		return err
 	}
@@ -86,7 +84,7 @@ func subscriptionCost(name string) int {
 	return subscriptionOverhead + 2*len(name) + levelOverhead*(1+strings.Count(name, "/"))
 }
 
-// subscribe returns the QoS granted, or why not. The caller holds s.writes.
+// subscribe returns the QoS granted, or why not.
 func (s *Server) subscribe(c *conn, name string, options packet.Options, identifier uint32) packet.Reason {
 	if _, filter, valid := splitFilter(name); !valid {
 		return packet.TopicFilterInvalid
@@ -105,6 +103,8 @@ func (s *Server) subscribe(c *conn, name string, options packet.Options, identif
 	if c.bridge && c.version != packet.V5 {
 		options |= packet.NoLocal | packet.RetainAsPublished
 	}
+	s.writes.Lock() // so that no retained message falls between the two steps
+	defer s.writes.Unlock()
 	sub := s.setSubscription(session, name, options, identifier)
 	if sub.group == "" && options.WantsRetained(isNew) {
 		session.enqueueRetained(s, sub, s.retained.matching(sub.filter))

@@ -21,14 +21,13 @@ func (e *endpoint) plain() bool { return e.tls == nil && e.web == nil }
 
 // weight is how many plain connections one of these costs in memory.
 func (e *endpoint) weight() int {
-	weight := 1
-	if e.tls != nil {
-		weight += tlsWeight
+	switch {
+	case e.plain():
+		return 1
+	case e.tls != nil && e.web != nil:
+		return twoLayerWeight
 	}
-	if e.web != nil {
-		weight += webSocketWeight
-	}
-	return weight
+	return oneLayerWeight
 }
 
 var errLongHandshake = errors.New("the handshake is too long")

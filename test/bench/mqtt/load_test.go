@@ -34,8 +34,8 @@ type publisher struct {
 	acks        []byte
 }
 
-func newPublisher(b *testing.B, addr string, hello mqtttest.Hello, messages []readings.Reading) *publisher {
-	c := mqtttest.Dial(b, addr, packet.V311)
+func newPublisher(b *testing.B, socket net.Conn, hello mqtttest.Hello, messages []readings.Reading) *publisher {
+	c := mqtttest.On(b, socket, packet.V311)
 	c.Connect(hello)
 	c.Expect("CONNACK")
 	p := &publisher{socket: c.Conn, starts: []int{0}, acks: make([]byte, pubackSize*len(messages))}

@@ -4,6 +4,7 @@ package mqtt_test
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"testing"
 	"time"
@@ -25,6 +26,8 @@ type server struct {
 	pid   int
 	check func(acked int)
 }
+
+func (s server) dial() (net.Conn, error) { return net.Dial("tcp", s.addr) }
 
 func eachServer(b *testing.B, measure func(*testing.B, server)) {
 	b.Run("ferry", func(b *testing.B) {
@@ -53,7 +56,7 @@ func checkStored(b *testing.B, g *gateway.Gateway, acked int) {
 }
 
 // connectAll gives each publisher count readings of one device.
-func connectAll(b *testing.B, addr string, connections, count int, hello func(id string) mqtttest.Hello) (publishers []*publisher) {
+func connectAll(b *testing.B, dial func() (net.Conn, error), connections, count int, hello func(id string) mqtttest.Hello) (publishers []*publisher) {
 	all, err := readings.Load()
 	if err != nil {
 		b.Fatal(err)
@@ -65,7 +68,11 @@ func connectAll(b *testing.B, addr string, connections, count int, hello func(id
 		for j := range messages {
 			messages[j] = device[(i/len(devices)*count+j)%len(device)]
 		}
-		publishers = append(publishers, newPublisher(b, addr, hello(fmt.Sprint("device-", i)), messages))
+		socket, err := dial()
+		if err != nil {
+			b.Fatal(err)
+		}
+		publishers = append(publishers, newPublisher(b, socket, hello(fmt.Sprint("device-", i)), messages))
 	}
 	return publishers
 }
@@ -77,7 +84,7 @@ func BenchmarkPublish(b *testing.B) {
 	for _, load := range []struct{ connections, window int }{{50, 16}, {200, 1}, {1, 1}, {1, 256}} {
 		b.Run(fmt.Sprintf("%dx%d", load.connections, load.window), func(b *testing.B) {
 			eachServer(b, func(b *testing.B, s server) {
-				publishers := connectAll(b, s.addr, load.connections, 1024, plain)
+				publishers := connectAll(b, s.dial, load.connections, 1024, plain)
 				runFor := func(d time.Duration) int {
 					end := time.Now().Add(d)
 					return runAll(b, publishers, func(p *publisher) error {
@@ -111,7 +118,7 @@ func BenchmarkConnections(b *testing.B) {
 	}{{"plain", plain}, {"sessions-and-wills", sessions}} {
 		b.Run(kind.name, func(b *testing.B) {
 			eachServer(b, func(b *testing.B, s server) {
-				publishers := connectAll(b, s.addr, connections, rounds, kind.hello)
+				publishers := connectAll(b, s.dial, connections, rounds, kind.hello)
 				b.ReportMetric(peakMiB(b, s.pid), "connected-MiB")
 				acked, serverCPU := 0, cpuTime(b, s.pid)
 				for round := range rounds {
