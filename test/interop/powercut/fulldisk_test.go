@@ -9,6 +9,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 	"time"
 
@@ -55,7 +56,19 @@ mirrors: [{name: central, brokers: ["%s"]}]`, disk.Dir, peers.FreeAddr(t)))
 	g.Status(new(map[string]any))
 	verify(t, g, want)
 
-	for _, end := range []func(){g.Kill, g.Stop} {
+	loseBallast := func() {
+		g.Kill()
+		if err := os.RemoveAll(filepath.Join(g.DataDir, "ballast")); err != nil {
+			t.Fatal(err)
+		}
+	}
+	cutPower := func() {
+		_ = syscall.Kill(g.Pid(), syscall.SIGSTOP) // if it is gone, Kill says so
+		disk.CutPower()
+		g.Kill()
+		disk.Remount()
+	}
+	for _, end := range []func(){cutPower, g.Kill, g.Stop, loseBallast, g.Stop} {
 		end()
 		fill(t, hog)
 		g.Start()
