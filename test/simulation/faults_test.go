@@ -43,6 +43,9 @@ func (f *faults) hook(op vfs.Op, path string) error {
 	if f.paused {
 		return nil
 	}
+	if op.Mutates() && f.world.log != nil {
+		f.world.trace("%s %s", op, path)
+	}
 	if op.Mutates() && f.rng.Float64() < f.imageRate {
 		f.capture(fmt.Sprint("before ", op, " ", path))
 	}

@@ -2,7 +2,7 @@
 // fails and fills at any call, and checks each recovery against a model.
 //
 // To look into a failure, run its seed alone with -v, which also prints each
-// fault and crash: go test ./test/simulation -run 'Crashes/^17$' -v
+// write, fault and crash: go test ./test/simulation -run 'Crashes/^17$' -v
 package simulation
 
 import (
