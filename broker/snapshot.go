@@ -24,6 +24,9 @@ const (
 type guids struct {
 	window *dedup.Window
 	saved  uint64 // the window's count at the last snapshot
+	// unsure holds keys that the files have beyond the last checkpoint. A killed
+	// process may have left them unsynced, so they are saved again.
+	unsure []dedup.Key
 
 	// The checkpoint's alone.
 	archive       *dedup.Archive
@@ -35,6 +38,9 @@ type owner struct{ *Broker }
 
 func (o owner) Snapshot() func() []state.Op {
 	ops, keys := o.producers.snapshot(), o.guids.window.Since(o.guids.saved)
+	if len(o.guids.unsure) > 0 {
+		keys, o.guids.unsure = append(o.guids.unsure, keys...), nil
+	}
 	o.guids.saved = o.guids.window.Added()
 	return func() []state.Op {
 		slices.SortFunc(ops, func(a, b state.Op) int { return strings.Compare(a.Key, b.Key) })
@@ -181,8 +187,9 @@ func (b *Broker) replay(p *Partition, offset int64, incomplete bool) error {
 	t := p.topic
 	header := t.Settings().GUIDHeader
 	remember := func(r *batch.Record) error {
-		if key, ok := t.identify(header, nil, r); ok {
-			b.guids.window.Add(key)
+		g := &b.guids
+		if key, ok := t.identify(header, nil, r); ok && !g.window.Add(key) && len(g.unsure) < b.opts.DedupWindow {
+			g.unsure = append(g.unsure, key)
 		}
 		return nil
 	}

@@ -139,11 +139,18 @@ func (s *Store) Write(ctx context.Context, ops ...state.Op) (*Commit, error) {
 	})
 }
 
-// carry journals the ops of a checkpoint again, except those that newer writes
-// have replaced. It reports false if they do not fit in the open commit.
+// carry journals the ops of a checkpoint again. Where a key has changed since,
+// it journals the newer value, which may exist only in memory. It reports false if they do not fit in the open commit.
 func (s *Store) carry(ops []state.Op) bool {
-	size := OpsSize(ops...)
 	s.mu.Lock()
+	layers := s.layers()
+	ops = slices.Clone(ops)
+	for i, op := range ops {
+		if newer, changed := lookUp(layers[:3], op.Key); changed {
+			ops[i].Value = newer
+		}
+	}
+	size := OpsSize(ops...)
 	// The commit must be certain of its place: no other half can be freed for it.
 	room := s.spareRoom() - s.space.maxCommit()
 	if s.inFlight != nil {
@@ -153,13 +160,8 @@ func (s *Store) carry(ops []state.Op) bool {
 		s.mu.Unlock()
 		return false
 	}
-	layers := s.layers()
-	kept := slices.DeleteFunc(slices.Clone(ops), func(op state.Op) bool {
-		_, replaced := lookUp(layers[:3], op.Key)
-		return replaced
-	})
 	tx := Tx{store: s}
-	tx.Put(kept...)
+	tx.Put(ops...)
 	s.overlay.carriedBytes = size
 	s.open.full = true
 	commit := s.open.commit
