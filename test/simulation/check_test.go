@@ -94,10 +94,11 @@ func describeValue(value []byte) string {
 	return fmt.Sprintf("%d bytes, sum %x", len(value), crc32.ChecksumIEEE(value))
 }
 
-// stored says whether a pending record has become durable.
+// stored says whether a pending record has become durable. Before the log
+// start there is no telling, since a crash may also leave offsets unused.
 func (w *world) stored(r *record) bool {
 	p := w.partition(r.place)
-	return p != nil && r.offset < p.HighWatermark()
+	return p != nil && p.LogStart() <= r.offset && r.offset < p.HighWatermark()
 }
 
 // checkAtomicity wants the records and the state of one write to share their fate.
@@ -107,11 +108,11 @@ func (w *world) checkAtomicity(facts map[string]string) error {
 			allowed := w.model.allowed(key)
 			since := slices.Index(allowed, value)
 			for _, r := range p.records {
-				if w.partition(r.place) == nil {
+				if in := w.partition(r.place); in == nil || r.offset < in.LogStart() {
 					continue
 				}
 				if w.stored(r) && !slices.Contains(allowed[since:], facts[key]) {
-					return fmt.Errorf("record %d survived without its state %s", r.id, key)
+					return fmt.Errorf("record %d at %d of %v survived without its state: %s is %q of %q", r.id, r.offset, r.place, key, facts[key], allowed)
 				}
 				if !w.stored(r) && value != "" && facts[key] == value {
 					return fmt.Errorf("state %s survived without its record %d", key, r.id)

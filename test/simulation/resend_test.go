@@ -80,7 +80,8 @@ func (w *world) resendMessage(original *record, stored bool) (wrong error) {
 			r.offset = messages[0].Offset
 		}
 		if err == nil && messages[0].Repeat != stored {
-			wrong = fmt.Errorf("resent record %d (stored before: %v) counted as a repeat: %v", original.id, stored, messages[0].Repeat)
+			wrong = fmt.Errorf("resent record %d at %d of %v (stored before: %v) counted as a repeat: %v",
+				original.id, original.offset, original.place, stored, messages[0].Repeat)
 		}
 		return commit, err
 	})

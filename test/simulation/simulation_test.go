@@ -34,6 +34,11 @@ func planFor(seed uint64) plan {
 	return p
 }
 
+func (p plan) long() plan {
+	p.steps, p.imageRate = 200, 0.04
+	return p
+}
+
 func simulate(t *testing.T, r *run, seed uint64) (err error) {
 	synctest.Test(t, func(*testing.T) { err = r.simulate(seed) })
 	return err
@@ -57,7 +62,7 @@ func TestCrashesLoseNothingAcknowledged(t *testing.T) {
 			t.Parallel()
 			r := &run{plan: planFor(seed), tally: &total}
 			if long {
-				r.plan.steps, r.plan.imageRate = 200, 0.04
+				r.plan = r.plan.long()
 			}
 			if alone && testing.Verbose() {
 				r.log = t.Logf
@@ -66,6 +71,20 @@ func TestCrashesLoseNothingAcknowledged(t *testing.T) {
 				t.Fatalf("%v\nplan: %+v", err, r.plan)
 			}
 		})
+	}
+}
+
+// These seeds of the long run once found a fault, and stop doing so if the
+// workload changes.
+func TestSeedsThatFoundFaults(t *testing.T) {
+	for seed, fault := range map[uint64]string{
+		79:  "GUIDs that a kill left unsynced counted as saved",
+		161: "the same, after a kill in mid-checkpoint",
+		968: "a checkpoint on a full disk forgot a segment's removal",
+	} {
+		if err := simulate(t, &run{plan: planFor(seed).long(), tally: new(tally)}, seed); err != nil {
+			t.Errorf("seed %d (%s): %v", seed, fault, err)
+		}
 	}
 }
 
