@@ -93,7 +93,10 @@ func TestWhatWasAnsweredSurvivesAPowerCut(t *testing.T) {
 	check(t, c.Heartbeat("g", Identity{MemberID: joined.MemberID}, joined.Generation), nil)
 	check(t, c.Delete(t.Context(), []string{"alone"})[0], nil)
 	cut(6)
-	if got := c.List(); len(got) != 1 || got[0].ID != "g" {
+	errs, err := c.Leave(t.Context(), "g", []Identity{{MemberID: joined.MemberID}})
+	check(t, errors.Join(err, errs[0]), nil)
+	cut(7)
+	if got := c.List(); len(got) != 0 {
 		t.Fatalf("got %v", got)
 	}
 }

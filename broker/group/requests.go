@@ -58,11 +58,12 @@ func (c *Coordinator) Heartbeat(groupID string, who Identity, generation int32) 
 }
 
 // Leave removes members, and returns an error for each or one for all.
-func (c *Coordinator) Leave(groupID string, leaving []Identity) (errs []error, err error) {
+func (c *Coordinator) Leave(ctx context.Context, groupID string, leaving []Identity) (errs []error, err error) {
 	if groupID == "" {
 		return nil, kerr.InvalidGroupID
 	}
 	c.step(func(m *machine) { errs = m.leave(groupID, leaving) })
+	c.storeMembership(ctx) // or a power cut would bring the last member back, for the next one to wait out
 	return errs, nil
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -163,11 +164,19 @@ func TestStaticMemberComesBackWithoutARebalance(t *testing.T) {
 func TestGroupCarriesOnAcrossRestarts(t *testing.T) {
 	t.Parallel()
 	f := newFlock(t)
-	consumer := f.join("a")
+	// kgo joins again of its own accord when a dial is refused, so its dials wait for the restart.
+	var restarting sync.Mutex
+	consumer := f.join("a", kgo.SessionTimeout(time.Minute), kgo.Dialer(func(ctx context.Context, network, addr string) (net.Conn, error) {
+		restarting.Lock()
+		defer restarting.Unlock()
+		return new(net.Dialer).DialContext(ctx, network, addr)
+	}))
 	f.produce("1")
 	f.consume(consumer, "1")
 	before := fmt.Sprint(consumer.GroupMetadata())
+	restarting.Lock()
 	f.server.Restart()
+	restarting.Unlock()
 	f.produce("2")
 	f.consume(consumer, "2")
 	same(t, "member and generation", fmt.Sprint(consumer.GroupMetadata()), before)

@@ -19,7 +19,7 @@ func (s *Server) leaveGroup(r *request, req *kmsg.LeaveGroupRequest) kmsg.Respon
 	for _, member := range req.Members {
 		leaving = append(leaving, group.Identity{MemberID: member.MemberID, InstanceID: member.InstanceID})
 	}
-	errs, err := s.groups.Leave(req.Group, leaving)
+	errs, err := s.groups.Leave(s.stopped, req.Group, leaving)
 	if err == nil && req.Version < 3 {
 		err = errs[0]
 	}
