@@ -59,6 +59,8 @@ type attempt struct {
 	count    int32
 	checksum uint32 // of the GUIDs
 	halvings uint8  // how often the batch that is sent has been halved
+	larger   uint32 // a bit for each smaller number of halvings at which upstream may have the batch
+	growing  bool   // upstream has another size than one that was sent, so the larger ones are being tried
 	stamp    stamp
 	mark     int64 // a stored copy is at or after this upstream offset
 
@@ -88,7 +90,8 @@ const (
 	hasAttempt              // sequence, count, mark, and 4 bytes of checksum
 	hasEnd                  // cursor
 	hasProducer             // id and time; otherwise those of the previous attempt
-	hasRetries              // epoch, halvings, timestamp level; otherwise zero
+	hasRetries              // epoch, halvings, larger sizes, timestamp level; otherwise zero
+	isGrowing
 )
 
 var errBadIntent = errors.New("the stored intent is unreadable")
@@ -126,6 +129,7 @@ func (p *part) flags(previous *attempt) (flags int64) {
 		set(hasEnd, a.end != flightEnd)
 		set(hasProducer, a.producer != previous.producer || a.stamp.now != previous.stamp.now)
 		set(hasRetries, a.epoch != 0 || a.halvings != 0 || a.stamp.level != 0)
+		set(isGrowing, a.growing)
 	}
 	return flags
 }
@@ -140,7 +144,7 @@ func (a *attempt) encode(out []byte, flags int64) []byte {
 		out = appendInts(out, a.producer, a.stamp.now)
 	}
 	if flags&hasRetries != 0 {
-		out = appendInts(out, int64(a.epoch), int64(a.halvings), int64(a.stamp.level))
+		out = appendInts(out, int64(a.epoch), int64(a.halvings), int64(a.larger), int64(a.stamp.level))
 	}
 	return out
 }
@@ -166,7 +170,7 @@ func decodeIntent(data []byte) (intent, error) {
 	var previous attempt
 	for n := d.within(1, maxParts); n > 0 && !d.bad; n-- {
 		p := &part{partition: int32(d.within(0, int64(in.partitions)-1))}
-		flags := d.within(0, hasRetries<<1-1)
+		flags := d.within(0, isGrowing<<1-1)
 		if flags&hasFrom != 0 {
 			p.from = d.cursor(len(in.spans))
 		}
@@ -213,7 +217,7 @@ func (d *decoder) cursor(spans int) cursor {
 }
 
 func (d *decoder) attempt(flags int64, previous *attempt, spans int) *attempt {
-	a := &attempt{end: flightEnd}
+	a := &attempt{end: flightEnd, growing: flags&isGrowing != 0}
 	a.sequence = int32(d.within(-1, math.MaxInt32))
 	a.count = int32(d.within(1, math.MaxInt32))
 	a.mark = d.within(0, math.MaxInt64)
@@ -228,6 +232,7 @@ func (d *decoder) attempt(flags int64, previous *attempt, spans int) *attempt {
 	if flags&hasRetries != 0 {
 		a.epoch = int16(d.within(-1, math.MaxInt16))
 		a.halvings = uint8(d.within(0, 31))
+		a.larger = uint32(d.within(0, 1<<a.halvings-1))
 		a.stamp.level = stampLevel(d.within(0, int64(stampNone)))
 	}
 	return a

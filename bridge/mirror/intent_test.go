@@ -23,6 +23,7 @@ func elaborateIntent() intent {
 	in.spans = append(in.spans, span{0, 1 << 40, 1<<40 + 9})
 	same := *in.parts[0].attempt
 	same.epoch, same.halvings, same.stamp.level, same.end = 3, 2, stampNone, cursor{1, 1<<40 + 4}
+	same.larger, same.growing = 1, true
 	in.parts = append(in.parts,
 		&part{partition: 0, from: cursor{1, 1 << 40}},
 		&part{partition: 1, from: cursor{0, 5_000_007}, attempt: &same},

@@ -30,9 +30,8 @@ type doubt struct {
 	scanned int64 // bytes that read-back has looked through
 	endSeen int64 // upstream's log end at the last read-back; 0: unknown
 
-	sent    time.Time // zero if an earlier run sent it
-	newest  int64     // the timestamp by which upstream expires the producer
-	growing bool      // upstream has another size of it, so larger ones are being tried
+	sent   time.Time // zero if an earlier run sent it
+	newest int64     // the timestamp by which upstream expires the producer
 
 	losses, refusals, failedScans int
 }
@@ -45,7 +44,18 @@ func (a *attempt) noteSend(newest int64) {
 }
 
 func (a *attempt) halve(times int) {
-	a.halvings = uint8(min(int(a.halvings)+times, bits.Len32(uint32(a.count))-1))
+	halvings := uint8(min(int(a.halvings)+times, bits.Len32(uint32(a.count))-1))
+	if a.unsure && halvings > a.halvings {
+		a.larger |= 1 << a.halvings
+	}
+	a.halvings = halvings
+}
+
+// grow goes back to the next size that upstream may have.
+func (a *attempt) grow() {
+	a.halvings = uint8(bits.Len32(a.larger) - 1)
+	a.larger &^= 1 << a.halvings
+	a.growing, a.absent = true, false
 }
 
 // refusal is an error that holds a whole topic until an operator cures it.
@@ -108,9 +118,8 @@ func (s *step) judge(l *load, response kmsg.Response, err error) error {
 func (s *step) judgeError(l *load, err error) error {
 	p, a := l.part, l.part.attempt
 	switch {
-	case isAny(err, kerr.OutOfOrderSequenceNumber, kerr.DuplicateSequenceNumber) && a.halvings > 0 && a.unsure:
-		a.halvings--
-		a.growing, a.absent = true, false
+	case isAny(err, kerr.OutOfOrderSequenceNumber, kerr.DuplicateSequenceNumber) && a.larger != 0:
+		a.grow()
 		return nil
 	case isAny(err, kerr.OutOfOrderSequenceNumber, kerr.DuplicateSequenceNumber, kerr.InvalidProducerEpoch,
 		kerr.ProducerFenced, kerr.UnknownProducerID, kerr.InvalidProducerIDMapping):

@@ -61,7 +61,9 @@ func TestChaos(t *testing.T) {
 
 	for i := range faults {
 		// The mirror is brought near the end of the log, so that faults meet every stage of its work.
-		storm.awaitRecords(t, "readable", int64(max(0, i-2)*readingsPerFault*devices/2))
+		for _, topic := range []string{"readable", "blind"} {
+			storm.awaitRecords(t, topic, int64(max(0, i-3)*readingsPerFault*devices/2))
+		}
 		f.allowed.Add(readingsPerFault)
 		storm.strike(i)
 	}

@@ -170,7 +170,7 @@ func owed(set *mirror.Set) error {
 	return nil
 }
 
-// Kafka has the whole batch, but the daily budget lets the gateway offer only parts of it at first.
+// Kafka has the whole batch, but the daily budget lets the gateway offer only a part of it at first.
 func (c *centre) testShrinking(t *testing.T) {
 	const topic = "shrinking"
 	c.createTopic(t, topic, 1)
@@ -179,21 +179,23 @@ func (c *centre) testShrinking(t *testing.T) {
 	produce(t, g, topic, 0, 1, time.Now())
 	drain(g)
 	c.link.SetMode(faultproxy.SwallowReplies)
+	before := c.link.Stats().Up
 	produce(t, g, topic, 1, 201, time.Now())
 	c.awaitRecords(t, topic, 100)
+	whole := c.link.Stats().Up - before
 	g.Kill()
 	c.link.SetMode(faultproxy.Pass)
 
 	config := `mirrors: [{name: central, brokers: [%q], compression: none, daily_budget: %s}]`
 	g.Configure(fmt.Sprintf(config, c.link.Addr(), "10kB"))
 	g.Start()
-	awaitStatus(g, "the budget to run out", func(s mirror.Status) bool { return s.Link == "paused" })
-	if s := status(g); s.Records != 0 {
-		t.Fatalf("Kafka took a part of a batch that it has: %+v", s)
-	}
+	awaitStatus(g, "the budget to run out", func(s mirror.Status) bool { return s.Budget.Left == 0 })
 	g.Configure(fmt.Sprintf(config, c.link.Addr(), "10MB"))
 	g.Restart()
 	drain(g)
+	if again := c.link.Stats().Up - before - whole; again < whole+2000 {
+		t.Errorf("%d bytes went for a batch of %d, so no part of it was offered", again, whole)
+	}
 	allowReading()
 	expectNumbers(t, c.records(t, topic), 201)
 }
