@@ -2,7 +2,6 @@ package mirror
 
 import (
 	"context"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -21,19 +20,27 @@ const (
 	// budgetPatience bounds the wait for memory. Those who hold it may be waiting for disk space
 	// that only a mirror can free, so after this a flight goes ahead within the shares above.
 	budgetPatience = 2 * time.Second
+	// bufferLife is how long the buffers are kept after the last flight that needed much of them.
+	bufferLife = 2 * time.Second
 )
 
 // workshop lets all mirrors assemble one flight at a time.
 type workshop struct {
-	budget  *broker.Budget
-	turn    chan struct{}
-	buffers sync.Pool // of *scratch; the collector takes them when the mirrors are idle
+	budget        *broker.Budget
+	turn          chan struct{} // guards the rest
+	read, records []byte
+	tidy          *time.Timer
 }
 
-type scratch struct{ read, records []byte }
-
 func newWorkshop(budget *broker.Budget) *workshop {
-	return &workshop{budget: budget, turn: make(chan struct{}, 1)}
+	w := &workshop{budget: budget, turn: make(chan struct{}, 1)}
+	w.tidy = time.AfterFunc(bufferLife, func() {
+		w.turn <- struct{}{}
+		w.read, w.records = nil, nil
+		<-w.turn
+	})
+	w.tidy.Stop()
+	return w
 }
 
 func (w *workshop) maxRecords() int { return min(w.budget.Size()/assemblyShare, maxAssembly) }
@@ -51,13 +58,11 @@ func (w *workshop) use(ctx context.Context, size room, assemble func(read, recor
 		return nil, ctx.Err()
 	}
 	reserved := w.reserve(ctx, size.read+2*size.records) // the records, and their compressed copy
-	s, _ := w.buffers.Get().(*scratch)
-	if s == nil {
-		s = new(scratch)
+	w.read, w.records = resize(w.read, size.read), resize(w.records, size.records)
+	kept := min(assemble(w.read, w.records), reserved)
+	if 4*(size.read+size.records) > cap(w.read)+cap(w.records) {
+		w.tidy.Reset(bufferLife)
 	}
-	s.read, s.records = resize(s.read, size.read), resize(s.records, size.records)
-	kept := min(assemble(s.read, s.records), reserved)
-	w.buffers.Put(s)
 	w.budget.Release(reserved - kept)
 	return func() { w.budget.Release(kept) }, nil
 }
@@ -110,7 +115,7 @@ func (o *outbox) admit(ctx context.Context, fill func() int) (remove func(), err
 
 func resize(buf []byte, n int) []byte {
 	if cap(buf) < n {
-		return make([]byte, n)
+		return make([]byte, n, n+n/8) // flights differ a little in size
 	}
 	return buf[:n]
 }
