@@ -135,7 +135,7 @@ func (s *Server) leave(c *conn, shuttingDown bool) {
 	}
 	if will := cl.will; will != nil && will.dueAt == never && !shuttingDown {
 		if will.dueAt = min(now+will.delay, session.endsAt); will.dueAt > now {
-			_, _ = s.write(cl.willOp())
+			_, _ = s.write(s.willOps(cl)...)
 		}
 	}
 	s.settleDue(cl, now)

@@ -133,6 +133,9 @@ func (w *worker) beginVisit(request *packet.Connect, ops []state.Op) ([]state.Op
 		expiry = neverExpires
 	}
 	if client.session == nil {
+		if expiry > 0 && s.broker.State().Overdrawn() {
+			return ops, packet.Errorf(packet.QuotaExceeded, "storage.max_bytes has no room for a new session")
+		}
 		if expiry > 0 && !w.makeRoomForSession() {
 			return ops, packet.Errorf(packet.QuotaExceeded, "all of mqtt.max_sessions (%d) are connected", s.config.MaxSessions)
 		}
@@ -142,7 +145,7 @@ func (w *worker) beginVisit(request *packet.Connect, ops []state.Op) ([]state.Op
 		if client.will = s.newWill(w.conn.identity, &request.Will); client.will == nil {
 			return ops, packet.Errorf(packet.QuotaExceeded, "no memory is left for a will; raise memory_limit")
 		}
-		ops = append(ops, client.willOp())
+		ops = append(ops, s.willOps(client)...)
 	}
 	client.session.expiry, client.session.endsAt = expiry, never
 	return ops, nil

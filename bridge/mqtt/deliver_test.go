@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ferry/bridge/mqtt/packet"
+	"ferry/broker"
 	"ferry/storage/state"
 )
 
@@ -286,5 +287,25 @@ func TestUnreadableStateIsDiscarded(t *testing.T) {
 		if value, err := r.broker.State().Get(op.Key); value != nil || err != nil {
 			t.Errorf("%s is left (%v)", op.Key, err)
 		}
+	}
+}
+
+func TestStateStopsGrowingAtTheStorageBudget(t *testing.T) {
+	r := newRig(t, func(r *rig) { r.tune = func(o *broker.Options) { o.MaxBytes = 32 << 20 } })
+	c := r.connect(v5, hello{ID: "old", Resume: true})
+	for i := 0; !r.broker.State().Overdrawn(); i++ {
+		if _, err := r.server.write(state.Op{Key: fmt.Sprint("other/", i), Value: make([]byte, 200<<10)}); err != nil || i > 1000 {
+			t.Fatalf("after %d writes: %v", i, err)
+		}
+	}
+	c.Subscribe("a", 1)
+	c.Expect("SUBACK 0x97")
+	r.greet(v5, hello{ID: "new", Resume: true}, "CONNACK 0x97")
+	watcher := r.subscriber(v5, hello{}, "a", 0)
+	r.connect(v5, hello{Will: &msg{Topic: "a", Payload: "will", Retain: true}}).Close()
+	watcher.Expect("PUBLISH a=will")
+	r.resume(v5, "old")
+	if status := r.server.Status(); status.NotRetained != 1 || status.RetainedMessages != 0 {
+		t.Errorf("status: %+v", status)
 	}
 }

@@ -89,12 +89,14 @@ func (r *retainedStore) account(e *retainedEntry, sign int) {
 	r.memory.force(sign * (len(e.topic) + retainedOverhead))
 }
 
-func (r *retainedStore) hasRoom(old, next *retainedEntry) bool {
+func (s *Server) hasRoomToRetain(old, next *retainedEntry) bool {
+	r, growth := &s.retained, next.size
 	if old != nil {
-		return next.size <= old.size || r.bytes.used.Load()+int64(next.size-old.size) <= r.bytes.limit
+		growth -= old.size
+	} else if r.memory.used.Load()+int64(len(next.topic)+retainedOverhead) > r.memory.limit {
+		return false
 	}
-	return r.bytes.used.Load()+int64(next.size) <= r.bytes.limit &&
-		r.memory.used.Load()+int64(len(next.topic)+retainedOverhead) <= r.memory.limit
+	return growth <= 0 || r.bytes.used.Load()+int64(growth) <= r.bytes.limit && !s.broker.State().Overdrawn()
 }
 
 // retainedChange is what a retained message does to its topic. Either entry may be nil.
@@ -120,7 +122,7 @@ func (s *Server) prepareRetained(p *packet.Publish, ops []state.Op) (retainedCha
 		m := s.forwardable(p)
 		encoded := appendMessage(make([]byte, 0, m.size()+24), m)
 		next := &retainedEntry{topic: topic, size: len(encoded), expiresAt: m.expiresAt, qos: m.QoS}
-		if !r.hasRoom(change.old, next) {
+		if !s.hasRoomToRetain(change.old, next) {
 			change.refused = topic
 		} else {
 			var err error
@@ -169,7 +171,7 @@ func (s *Server) applyRetained(change retainedChange) {
 	r := &s.retained
 	if change.refused != "" {
 		s.counters.notRetained.Add(1)
-		s.log.warn("no room to retain an MQTT message; raise mqtt.max_retained_bytes or memory_limit", "topic", excerpt([]byte(change.refused)))
+		s.log.warn("no room to retain an MQTT message; see mqtt.max_retained_bytes, memory_limit and storage.max_bytes", "topic", excerpt([]byte(change.refused)))
 	}
 	if change.next != nil {
 		r.account(change.next, 1)

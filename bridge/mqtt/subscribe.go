@@ -119,6 +119,8 @@ func (s *Server) takeSubscription(session *session, name string) (limit string) 
 		return "the size of a filter"
 	case len(session.subscriptions) >= s.config.MaxSubscriptions:
 		return "mqtt.max_subscriptions"
+	case session.stored && s.broker.State().Overdrawn():
+		return "storage.max_bytes"
 	case !s.tables.take(subscriptionCost(name)):
 		return "memory_limit"
 	}

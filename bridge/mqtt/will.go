@@ -33,13 +33,17 @@ func (s *Server) newWill(user *auth.Identity, p *packet.Publish) *will {
 
 func willKey(clientID string) string { return willPrefix + digest(clientID) }
 
-func (cl *client) willOp() state.Op {
+// willOps store the client's will, unless there is no room. It then lasts only as long as this run.
+func (s *Server) willOps(cl *client) []state.Op {
+	if s.broker.State().Overdrawn() {
+		return nil
+	}
 	value := binary.AppendUvarint([]byte{formatVersion}, uint64(storedTime(cl.will.dueAt)))
 	value = appendField(appendField(value, []byte(cl.id)), []byte(cl.will.user.Name()))
-	return state.Op{Key: willKey(cl.id), Value: append(value, cl.will.encoded...)}
+	return []state.Op{{Key: willKey(cl.id), Value: append(value, cl.will.encoded...)}}
 }
 
-// restoreWill reads what willOp wrote.
+// restoreWill reads what willOps wrote.
 func (s *Server) restoreWill(value []byte, now time.Duration) bool {
 	f := fields{rest: value}
 	version, dueAt, id, user := f.byte(), restoredTime(int64(f.number())), string(f.bytes()), string(f.bytes())
