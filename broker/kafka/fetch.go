@@ -16,6 +16,13 @@ const (
 	maxFetchBytes = 1 << 20
 	// maxFetchWait caps a long poll, during which a vanished client goes unnoticed.
 	maxFetchWait = time.Minute
+
+	// partCost is the memory of one partition of a Fetch, with its notification.
+	// The first freeParts are part of what a connection costs.
+	partCost  = 256
+	freeParts = 16
+	// declinedPause stands in for a long poll that there is no memory for.
+	declinedPause = 100 * time.Millisecond
 )
 
 // fetching is a Fetch request in progress.
@@ -51,14 +58,36 @@ func (s *Server) fetch(r *request) error {
 	f := s.planFetch(r, req)
 	r.release()
 
-	enough, err := f.collect()
-	if err == nil && !enough && wait > 0 {
-		err = f.poll(wait)
+	early, err := f.gather(wait)
+	if err == nil {
+		err = f.send()
 	}
-	if err != nil {
-		return err
+	if early && err == nil { // or the client would ask again at once
+		r.release()
+		time.Sleep(min(wait, declinedPause))
 	}
-	return f.send()
+	return err
+}
+
+func (f *fetching) cost() int { return max(0, len(f.parts)-freeParts) * partCost }
+
+// gather finds the records to send, and reports whether it gave up early
+// because the partition lists of all fetches have used up their memory. Long
+// polls get only half of that, so that they cannot keep others from reading.
+func (f *fetching) gather(wait time.Duration) (early bool, err error) {
+	s, cost := f.conn.server, int64(f.cost())
+	limit, total := int64(s.broker.Budget().Size()/4), s.fetchLists.Add(cost)
+	defer s.fetchLists.Add(-cost)
+	if cost > 0 && total > limit {
+		return true, nil
+	}
+	if enough, err := f.collect(); enough || wait <= 0 || err != nil {
+		return false, err
+	}
+	if cost > 0 && total > limit/2 {
+		return true, nil
+	}
+	return false, f.poll(wait)
 }
 
 func (s *Server) planFetch(r *request, req *kmsg.FetchRequest) *fetching {

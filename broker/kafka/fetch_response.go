@@ -38,8 +38,8 @@ func (f *fetching) send() error {
 	frame, splices, size := f.encode()
 	server, socket := f.conn.server, f.conn.socket
 	server.counters.fetchedBytes.Add(int64(size - len(frame)))
-	server.unsent.add(socket, len(frame))
-	defer server.unsent.settle(socket, len(frame))
+	server.unsent.add(socket, len(frame)+f.cost())
+	defer server.unsent.settle(socket, len(frame)+f.cost())
 
 	for sent := 0; ; {
 		n, stalled, err := socket.offer(unsentPieces(frame, splices, sent), readerPatience)

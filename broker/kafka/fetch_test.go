@@ -143,3 +143,20 @@ func stallReaders(r *rig, secure func(*kt.Conn) *kt.Conn) {
 		}
 	}
 }
+
+func TestLongPollsOfManyPartitionsAreBounded(t *testing.T) {
+	r := newRig(t, 512)
+	wide := kt.Fetch("t", make([]int64, 512)...)
+	wide.MaxWaitMillis = 60_000
+	const fit = 12 // in an eighth of the budget
+	for waiting := int64(1); waiting <= fit; waiting++ {
+		r.dial().Send(wide)
+		r.await("the fetch waits", func() bool { return r.Kafka.Status().WaitingFetches == waiting })
+	}
+	r.expect(wide, nil) // One more is answered at once.
+
+	narrow := kt.Fetch("t", 0)
+	narrow.MaxWaitMillis = 60_000
+	r.conn.Send(narrow)
+	r.await("a narrow fetch still waits", func() bool { return r.Kafka.Status().WaitingFetches == fit+1 })
+}

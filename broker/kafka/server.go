@@ -11,6 +11,7 @@ import (
 	"net"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"ferry/broker"
@@ -55,11 +56,13 @@ type Server struct {
 	log    *slog.Logger
 	opts   Options
 
-	apis     map[int16]*api
-	queue    *queue
-	unsent   *ledger
-	counters counters
-	warnings warnings
+	apis   map[int16]*api
+	queue  *queue
+	unsent *ledger
+	// fetchLists is the memory of the partition lists of fetches in progress.
+	fetchLists atomic.Int64
+	counters   counters
+	warnings   warnings
 
 	// stopping ends when Close begins: waits end and no new request starts.
 	// stopped ends when the grace for requests in progress is over.

@@ -49,9 +49,11 @@ type socket struct {
 func newSocket(nc net.Conn, opts *Options) *socket {
 	s := &socket{Conn: nc, idleTimeout: opts.IdleTimeout, stallTimeout: opts.RequestTimeout}
 	if secure, ok := nc.(*tls.Conn); ok { // Its handshake has not run, so it can be layered anew.
-		s.under = &underTLS{Conn: secure.NetConn(), handshakeLeft: maxHandshake}
+		nc = secure.NetConn()
+		s.under = &underTLS{Conn: nc, handshakeLeft: maxHandshake}
 		s.Conn = tls.Server(s.under, opts.Guard.TLS())
 	}
+	limitUnsent(nc)
 	return s
 }
 
