@@ -192,9 +192,10 @@ func (c *conn) readSocket() error {
 	if err := c.beforeRead(); err != nil {
 		return err
 	}
+	c.in.err = nil
 	if err := c.raw.Read(c.in.onReadable); err != nil {
-		if errors.Is(err, os.ErrDeadlineExceeded) && c.in.drainUntil.IsZero() {
-			return nil // stop's deadline may have passed before this goroutine got to look
+		if errors.Is(err, os.ErrDeadlineExceeded) && (c.in.drainUntil.IsZero() || c.in.err == nil) {
+			return nil // the deadline may have passed before this goroutine got to look
 		}
 		return err
 	}

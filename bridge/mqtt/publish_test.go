@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -219,11 +220,13 @@ func TestShutdownAcknowledgesWhatWasStored(t *testing.T) {
 	c := r.connect(v5, hello{ID: "pump", Will: &msg{Topic: "a", Payload: "will"}})
 	messages, payloads := numbered("a", 1, 50)
 	c.Publish(messages...)
-	go func() {
+	var reader sync.WaitGroup
+	defer reader.Wait()
+	reader.Go(func() {
 		defer c.Close()
 		expectAcks(c, "PUBACK", 1, 50)
 		c.ExpectDropped(packet.ServerShuttingDown)
-	}()
+	})
 	r.restart()
 	r.expectStored(payloads...)
 }

@@ -18,14 +18,14 @@ func awaitFirstByte(socket net.Conn) error {
 	return raw.Read(func(fd uintptr) bool {
 		var first [1]byte
 		_, _, err := syscall.Recvfrom(int(fd), first[:], syscall.MSG_PEEK)
-		return err != syscall.EAGAIN //nolint:errorlint // a bare Errno
+		return err != syscall.EAGAIN
 	})
 }
 
 // readNow reads from a non-blocking socket.
 func readNow(fd uintptr, into []byte) (int, error) {
 	for {
-		if n, err := syscall.Read(int(fd), into); err != syscall.EINTR { //nolint:errorlint // a bare Errno
+		if n, err := syscall.Read(int(fd), into); err != syscall.EINTR {
 			return n, err
 		}
 	}

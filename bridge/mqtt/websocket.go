@@ -139,7 +139,7 @@ func (s *webStream) Read(p []byte) (int, error) {
 			s.message = message
 		}
 		n, err := s.message.Read(p)
-		if err == io.EOF { //nolint:errorlint // a wrapped EOF is the socket's, not the message's
+		if err == io.EOF { // a wrapped EOF is the socket's, not the message's
 			s.message, err = nil, nil
 		}
 		if n > 0 || err != nil {

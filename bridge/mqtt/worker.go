@@ -14,7 +14,7 @@ import (
 type worker struct {
 	server *Server
 	buffer []byte
-	resume func() (error, bool) //nolint:staticcheck // the signature is iter.Pull's
+	resume func() (error, bool)
 	close  func()
 
 	conn *conn

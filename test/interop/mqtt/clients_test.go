@@ -199,7 +199,7 @@ func pahoGo5(t *testing.T, address *url.URL, _ int, topic string) (lines string)
 
 func dial(t *testing.T, address *url.URL) net.Conn {
 	if address.Scheme == "ws" {
-		ws, _, err := websocket.Dial(patient(t), address.String(), &websocket.DialOptions{Subprotocols: []string{"mqtt"}}) //nolint:bodyclose // the library does
+		ws, _, err := websocket.Dial(patient(t), address.String(), &websocket.DialOptions{Subprotocols: []string{"mqtt"}})
 		must(t, err)
 		return websocket.NetConn(t.Context(), ws, websocket.MessageBinary)
 	}
