@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -203,4 +204,36 @@ func TestStateThatHeedsOverdrawnStaysWithinAFullBudget(t *testing.T) {
 	}
 	r.deliver()
 	eventually(t, "room for state", func() bool { return !r.State().Overdrawn() })
+}
+
+// What a checkpoint on a full disk sends round the journal again must not
+// replace what the next one saves.
+func TestSequencesSavedAfterAFullDiskAreTheNewest(t *testing.T) {
+	r := newRig(t)
+	send := func(sequence int32) int64 {
+		var builder batch.Builder
+		builder.Start(nil, 0)
+		builder.Add(&batch.Record{Value: value(int64(sequence), 10)})
+		b := batch.Batch(builder.Finish())
+		b.SetProducer(7, 0, sequence)
+		b.Seal()
+		produced, commit, err := r.Produce(r.ctx(), r.partition(), b)
+		must(t, r.await(commit, err))
+		return produced.BaseOffset
+	}
+	r.disk().SetHook(func(op vfs.Op, path string) error {
+		if op == vfs.OpWrite && strings.HasPrefix(path, dataDir+"/state") {
+			return syscall.ENOSPC
+		}
+		return nil
+	})
+	send(0)
+	r.checkpoint()
+	r.disk().SetHook(nil)
+	send(1)
+	r.checkpoint()
+	r.open(r.disk().Crash(nil))
+	if offset := send(1); offset != 1 {
+		t.Errorf("the resend was stored again, at %d", offset)
+	}
 }
