@@ -71,6 +71,7 @@ func (s *Store) cutDue(size int64) bool {
 	}
 	return c.wanted != nil || c.spareBusy || c.redo.Load() ||
 		active.end+size >= active.size*5/8 ||
+		active.room()-roundUp(stampSize+size) < s.space.maxCommit() || // the next commit could not begin one
 		c.bytes >= 4*active.size || // bounds the tails that recovery reads
 		s.overlay.recentBytes >= maxOverlayBytes+s.overlay.carriedBytes
 }
