@@ -114,7 +114,12 @@ func (s *Server) saslAuthenticate(r *request) error {
 	resp := req.ResponseKind().(*kmsg.SASLAuthenticateResponse)
 	resp.SASLAuthBytes, err = r.conn.stepSASL(token)
 	resp.ErrorCode, resp.ErrorMessage = errorFields(err)
-	return cmp.Or(err, r.respond(resp))
+	sendErr := r.respond(resp)
+	if err != nil && sendErr == nil {
+		// kafka-python 3 drops a reply that it reads together with the end of the connection.
+		r.conn.socket.awaitHangUp()
+	}
+	return cmp.Or(err, sendErr)
 }
 
 func (c *conn) stepSASL(token []byte) ([]byte, error) {

@@ -147,9 +147,14 @@ func (s *socket) offer(pieces net.Buffers, limit time.Duration) (sent int, stall
 // a socket with unread input would reset the connection and discard them.
 func (s *socket) linger() {
 	if half, ok := s.Conn.(interface{ CloseWrite() error }); ok && half.CloseWrite() == nil {
-		_ = s.SetReadDeadline(time.Now().Add(lingerTime))
-		_, _ = io.Copy(io.Discard, s.Conn)
+		s.awaitHangUp()
 	}
+}
+
+// awaitHangUp gives the client a moment to close first, and discards what it sends meanwhile.
+func (s *socket) awaitHangUp() {
+	_ = s.SetReadDeadline(time.Now().Add(lingerTime))
+	_, _ = io.Copy(io.Discard, s.Conn)
 }
 
 // cut closes the connection and returns the first cause given for doing so.
