@@ -50,22 +50,28 @@ type server interface {
 // broker is the server under test, with a client of the test's own to look into it.
 type broker struct {
 	server
+	endpoint
 	t         *testing.T
-	addr      string
 	topicsDir string
+	// login is for the test's own client.
+	login []kgo.Opt
 }
 
 func startBroker(t *testing.T) *broker {
 	if os.Getenv("FERRY_REFERENCE") != "" {
 		kafka := peers.StartKafka(t, peers.KafkaOptions{})
-		return &broker{kafka, t, kafka.DirectAddr, kafka.DataDir}
+		return &broker{server: kafka, endpoint: endpoint{addr: kafka.DirectAddr}, t: t, topicsDir: kafka.DataDir}
 	}
-	ferry := gateway.Start(t, "")
-	return &broker{ferry, t, ferry.KafkaAddr, filepath.Join(ferry.DataDir, "topics")}
+	return ferryBroker(t, gateway.Start(t, ""))
+}
+
+func ferryBroker(t *testing.T, ferry *gateway.Gateway) *broker {
+	return &broker{server: ferry, endpoint: endpoint{addr: ferry.KafkaAddr}, t: t, topicsDir: filepath.Join(ferry.DataDir, "topics")}
 }
 
 // with lends a new client, so that no connection is left over from before a restart.
 func (b *broker) with(use func(context.Context, *kgo.Client) error, options ...kgo.Opt) error {
+	options = append(options, b.login...)
 	client, err := kgo.NewClient(append(options, kgo.SeedBrokers(b.addr), kgo.MetadataMinAge(100*time.Millisecond))...)
 	if err != nil {
 		return err
@@ -103,7 +109,7 @@ func (b *broker) addRound(name string) []record {
 	b.must(b.with(func(ctx context.Context, client *kgo.Client) error {
 		return client.ProduceSync(ctx, sent...).FirstErr()
 	}, kgo.RecordPartitioner(kgo.ManualPartitioner())))
-	return plain(sent)
+	return simplify(sent)
 }
 
 // readAll returns every record of the topic.
@@ -120,10 +126,10 @@ func (b *broker) readAll() []record {
 		}
 		return err
 	}, kgo.ConsumeTopics(topic), kgo.FetchMaxWait(100*time.Millisecond)))
-	return plain(all)
+	return simplify(all)
 }
 
-func plain(records []*kgo.Record) []record {
+func simplify(records []*kgo.Record) []record {
 	out := make([]record, len(records))
 	for i, r := range records {
 		out[i] = record{r.Partition, r.Offset, string(r.Key), string(r.Value)}

@@ -14,10 +14,14 @@ import (
 
 func TestClients(t *testing.T) {
 	t.Parallel()
-	// All at once, whatever -parallel says: most of their time goes in waiting out a session timeout.
+	forEachClient(t, testClient)
+}
+
+// forEachClient runs them all at once, whatever -parallel says, since they spend most of their time waiting.
+func forEachClient(t *testing.T, test func(*testing.T, client)) {
 	var running sync.WaitGroup
 	for name, find := range clients {
-		running.Go(func() { t.Run(name, func(t *testing.T) { testClient(t, find(t)) }) })
+		running.Go(func() { t.Run(name, func(t *testing.T) { test(t, find(t)) }) })
 	}
 	running.Wait()
 }
@@ -69,7 +73,9 @@ func produceWithEveryCodec(b *broker, client client) []record {
 			want[r.key] = r.value
 		}
 	}
-	client.produce(b.t, b.addr, byCodec)
+	for _, cmd := range client.producers(b.endpoint, byCodec) {
+		peers.Run(b.t, cmd)
+	}
 
 	served := b.readAll()
 	for _, r := range served {
@@ -127,7 +133,7 @@ func join(b *broker, client client, name string) *member {
 	m := &member{t: b.t, name: name}
 	var log peers.Log
 	log.ShowOnFailure(b.t, name)
-	cmd := client.consumer(b.addr)
+	cmd := client.consumer(b.endpoint)
 	cmd.Stdout = &m.output
 	m.process = peers.Spawn(b.t, cmd, &log)
 	return m

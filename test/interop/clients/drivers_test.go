@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 
@@ -19,10 +18,10 @@ var codecs = []string{"none", "gzip", "snappy", "lz4", "zstd"}
 
 // client is one Kafka library, in a process of its own.
 type client interface {
-	// produce sends records, placed by key, and returns when all are acknowledged.
-	produce(t *testing.T, addr string, byCodec map[string][]record)
+	// producers send records, placed by key, and end with status 0 when all are acknowledged.
+	producers(to endpoint, byCodec map[string][]record) []*exec.Cmd
 	// consumer is a member of the group that commits as it goes and prints each record.String().
-	consumer(addr string) *exec.Cmd
+	consumer(from endpoint) *exec.Cmd
 }
 
 var clients = map[string]func(*testing.T) client{
@@ -49,7 +48,7 @@ var clients = map[string]func(*testing.T) client{
 //	produce BROKER TOPIC        send each line "CODEC KEY VALUE" of standard input
 //	consume BROKER TOPIC GROUP  print "PARTITION OFFSET KEY VALUE" until killed
 //
-// They keep their library's defaults, but for shorter group timers.
+// They keep their library's defaults, but for shorter group timers, and log in as endpoint.environment says.
 type driver func(args ...string) *exec.Cmd
 
 func program(path, first string) driver {
@@ -60,42 +59,59 @@ func goDrivers(t *testing.T) string {
 	return gateway.BuildProgram(t, filepath.Join("test", "interop", "clients", "drivers", "golang"), "go-drivers")
 }
 
-func (d driver) produce(t *testing.T, addr string, byCodec map[string][]record) {
+func (d driver) command(at endpoint, args ...string) *exec.Cmd {
+	cmd := d(args...)
+	cmd.Env = append(cmd.Environ(), at.environment()...)
+	return cmd
+}
+
+func (d driver) producers(to endpoint, byCodec map[string][]record) []*exec.Cmd {
 	var input strings.Builder
 	for _, codec := range codecs {
 		for _, r := range byCodec[codec] {
 			fmt.Fprintln(&input, codec, r.key, r.value)
 		}
 	}
-	feed(t, d("produce", addr, topic), input.String())
+	return []*exec.Cmd{withInput(d.command(to, "produce", to.addr, topic), input.String())}
 }
 
-func (d driver) consumer(addr string) *exec.Cmd { return d("consume", addr, topic, group) }
+func (d driver) consumer(from endpoint) *exec.Cmd {
+	return d.command(from, "consume", from.addr, topic, group)
+}
 
 // kcat is the path of that program, which needs no driver.
 type kcat string
 
-func (k kcat) produce(t *testing.T, addr string, byCodec map[string][]record) {
-	for _, codec := range codecs {
-		var input strings.Builder
-		for _, r := range byCodec[codec] {
-			fmt.Fprintf(&input, "%s:%s\n", r.key, r.value)
-		}
-		feed(t, exec.Command(string(k), "-b", addr, "-P", "-t", topic, "-K:", "-X", "compression.codec="+codec), input.String())
+func (k kcat) command(at endpoint, settings []string, args ...string) *exec.Cmd {
+	cmd := exec.Command(string(k), "-b", at.addr)
+	for _, setting := range append(settings, at.librdkafkaProperties()...) {
+		cmd.Args = append(cmd.Args, "-X", setting)
 	}
+	cmd.Args = append(cmd.Args, args...)
+	return cmd
 }
 
-func (k kcat) consumer(addr string) *exec.Cmd {
-	settings := strings.Fields(`-X auto.offset.reset=earliest -X auto.commit.interval.ms=200
-		-X session.timeout.ms=6000 -X heartbeat.interval.ms=500 -X check.crcs=true`)
+func (k kcat) producers(to endpoint, byCodec map[string][]record) []*exec.Cmd {
+	var commands []*exec.Cmd
+	for codec, records := range byCodec {
+		var input strings.Builder
+		for _, r := range records {
+			fmt.Fprintln(&input, r.key, r.value)
+		}
+		cmd := k.command(to, []string{"compression.codec=" + codec}, "-P", "-t", topic, "-K", " ")
+		commands = append(commands, withInput(cmd, input.String()))
+	}
+	return commands
+}
+
+func (k kcat) consumer(from endpoint) *exec.Cmd {
+	settings := strings.Fields(`auto.offset.reset=earliest auto.commit.interval.ms=200
+		session.timeout.ms=6000 heartbeat.interval.ms=500 check.crcs=true`)
 	const outliveBroker, unbuffered = "-E", "-u"
-	return exec.Command(string(k), slices.Concat(settings,
-		[]string{"-b", addr, outliveBroker, unbuffered, "-f", `%p %o %k %s\n`, "-G", group, topic})...)
+	return k.command(from, settings, outliveBroker, unbuffered, "-f", `%p %o %k %s\n`, "-G", group, topic)
 }
 
-// feed runs a command on some input and returns its output.
-func feed(t *testing.T, cmd *exec.Cmd, input string) string {
-	t.Helper()
+func withInput(cmd *exec.Cmd, input string) *exec.Cmd {
 	cmd.Stdin = strings.NewReader(input)
-	return peers.Run(t, cmd)
+	return cmd
 }

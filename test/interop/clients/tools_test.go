@@ -4,6 +4,7 @@ package clients
 
 import (
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -18,8 +19,18 @@ type tools struct{ *broker }
 // run returns what a tool prints, with each run of blanks made one space.
 func (k tools) run(class, args, input string) string {
 	k.t.Helper()
-	cmd := peers.Java(k.t, class, append([]string{"--bootstrap-server", k.addr}, strings.Fields(args)...)...)
-	return squeeze(feed(k.t, cmd, input))
+	return squeeze(peers.Run(k.t, withInput(k.command(class, args), input)))
+}
+
+func (k tools) command(class, args string) *exec.Cmd {
+	k.t.Helper()
+	words := append([]string{"--bootstrap-server", k.addr}, strings.Fields(args)...)
+	if k.mechanism != "" {
+		file := filepath.Join(k.t.TempDir(), "client.properties")
+		k.must(os.WriteFile(file, []byte(k.javaProperties()), 0o600))
+		words = append(words, "--command-config", file)
+	}
+	return peers.Java(k.t, class, words...)
 }
 
 func squeeze(text string) string { return regexp.MustCompile(`[ \t]+`).ReplaceAllString(text, " ") }

@@ -1,10 +1,12 @@
 import java.io.BufferedReader;
 import java.io.InputStreamReader;
+import java.io.StringReader;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Properties;
 import java.util.concurrent.Future;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.producer.KafkaProducer;
@@ -14,12 +16,21 @@ import org.apache.kafka.common.serialization.StringSerializer;
 
 /** Drives the Java client. drivers_test.go describes the commands. */
 public class Driver {
+    static final Properties LOGIN = new Properties();
+
     public static void main(String[] args) throws Exception {
+        LOGIN.load(new StringReader(System.getenv().getOrDefault("JAVA_PROPERTIES", "")));
         if (args[0].equals("produce")) {
             produce(args[1], args[2]);
         } else {
             consume(args[1], args[2], args[3]);
         }
+    }
+
+    static Map<String, Object> settings(Map<String, Object> own) {
+        var all = new HashMap<>(own);
+        LOGIN.forEach((name, value) -> all.put((String) name, value));
+        return all;
     }
 
     static void produce(String broker, String topic) throws Exception {
@@ -28,7 +39,7 @@ public class Driver {
         for (String line : new BufferedReader(new InputStreamReader(System.in)).lines().toList()) {
             String[] fields = line.split(" ");
             var producer = producers.computeIfAbsent(fields[0], codec -> new KafkaProducer<>(
-                    Map.of("bootstrap.servers", broker, "compression.type", codec),
+                    settings(Map.of("bootstrap.servers", broker, "compression.type", codec)),
                     new StringSerializer(), new StringSerializer()));
             results.add(producer.send(new ProducerRecord<>(topic, fields[1], fields[2])));
         }
@@ -39,13 +50,13 @@ public class Driver {
     }
 
     static void consume(String broker, String topic, String group) {
-        var consumer = new KafkaConsumer<>(Map.of(
+        var consumer = new KafkaConsumer<>(settings(Map.of(
                 "bootstrap.servers", broker,
                 "group.id", group,
                 "auto.offset.reset", "earliest",
                 "auto.commit.interval.ms", 200,
                 "session.timeout.ms", 6000,
-                "heartbeat.interval.ms", 500), new StringDeserializer(), new StringDeserializer());
+                "heartbeat.interval.ms", 500)), new StringDeserializer(), new StringDeserializer());
         consumer.subscribe(List.of(topic));
         while (true) {
             for (var record : consumer.poll(Duration.ofMillis(200))) {

@@ -1,9 +1,12 @@
 """Drives confluent-kafka. drivers_test.go describes the commands."""
 
+import os
 import sys
 from itertools import groupby
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
+
+LOGIN = dict(line.split("=", 1) for line in os.environ.get("LIBRDKAFKA_PROPERTIES", "").split())
 
 
 def delivered(error: KafkaError | None, _: Message) -> None:
@@ -13,7 +16,9 @@ def delivered(error: KafkaError | None, _: Message) -> None:
 
 def produce(broker: str, topic: str) -> None:
     for codec, lines in groupby((line.split() for line in sys.stdin), key=lambda fields: fields[0]):
-        producer = Producer({"bootstrap.servers": broker, "compression.type": codec, "enable.idempotence": True})
+        producer = Producer(
+            {"bootstrap.servers": broker, "compression.type": codec, "enable.idempotence": True} | LOGIN
+        )
         producer.list_topics(topic, timeout=60)  # or it looks the topic up only at its next scan, a second later
         for _, key, value in lines:
             producer.produce(topic, key=key, value=value, on_delivery=delivered)
@@ -32,6 +37,7 @@ def consume(broker: str, topic: str, group: str) -> None:
             "heartbeat.interval.ms": 500,
             "check.crcs": True,
         }
+        | LOGIN
     )
     consumer.subscribe([topic])
     while True:

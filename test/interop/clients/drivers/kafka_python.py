@@ -1,5 +1,7 @@
 """Drives kafka-python, 2.0.2 or 3.x. drivers_test.go describes the commands."""
 
+import logging
+import os
 import sys
 from itertools import groupby
 
@@ -7,13 +9,22 @@ from kafka import KafkaConsumer, KafkaProducer
 from kafka.errors import KafkaConnectionError
 
 # Version 2 gives up on its first contact after 2 s, which a busy machine can exceed.
-PATIENT = {name: 30_000 for name in ["api_version_auto_timeout_ms"] if name in KafkaProducer.DEFAULT_CONFIG}
+SETTINGS = {name: 30_000 for name in ["api_version_auto_timeout_ms"] if name in KafkaProducer.DEFAULT_CONFIG}
+if "SASL_MECHANISM" in os.environ:
+    SETTINGS |= {
+        "security_protocol": "SASL_SSL",
+        "ssl_cafile": os.environ["CA_FILE"],
+        "sasl_mechanism": os.environ["SASL_MECHANISM"],
+        "sasl_plain_username": os.environ["SASL_USERNAME"],
+        "sasl_plain_password": os.environ["SASL_PASSWORD"],
+    }
+logging.basicConfig()
 
 
 def produce(broker: str, topic: str) -> None:
     for codec, lines in groupby((line.split() for line in sys.stdin), key=lambda fields: fields[0]):
         compression = None if codec == "none" else codec
-        producer = KafkaProducer(bootstrap_servers=broker, compression_type=compression, linger_ms=20, **PATIENT)
+        producer = KafkaProducer(bootstrap_servers=broker, compression_type=compression, linger_ms=20, **SETTINGS)
         results = [producer.send(topic, key=key.encode(), value=value.encode()) for _, key, value in lines]
         for result in results:
             result.get(timeout=60)
@@ -29,7 +40,7 @@ def consume(broker: str, topic: str, group: str) -> None:
         auto_commit_interval_ms=200,
         session_timeout_ms=6000,
         heartbeat_interval_ms=500,
-        **PATIENT,
+        **SETTINGS,
     )
     while True:
         try:

@@ -22,7 +22,7 @@ async function produce(kafka, topic) {
   await producer.connect()
   for (const [compression, name] of codecs.entries()) {
     const messages = lines.filter(([codec]) => codec === name).map(([, key, value]) => ({ key, value }))
-    await producer.send({ topic, compression, messages })
+    if (messages.length > 0) await producer.send({ topic, compression, messages })
   }
   await producer.disconnect()
 }
@@ -39,7 +39,13 @@ async function consume(kafka, topic, groupId) {
 }
 
 const [command, broker, ...args] = process.argv.slice(2)
+const { CA_FILE, SASL_MECHANISM, SASL_USERNAME, SASL_PASSWORD } = process.env
+const login = SASL_MECHANISM && {
+  ssl: { ca: fs.readFileSync(CA_FILE) },
+  sasl: { mechanism: SASL_MECHANISM.toLowerCase(), username: SASL_USERNAME, password: SASL_PASSWORD },
+}
 const kafka = new Kafka({
+  ...login,
   brokers: [broker],
   connectionTimeout: 30000,
   logLevel: logLevel.WARN,

@@ -3,9 +3,13 @@ package main
 import (
 	"context"
 	"log"
+	"os"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl"
+	"github.com/twmb/franz-go/pkg/sasl/plain"
+	"github.com/twmb/franz-go/pkg/sasl/scram"
 )
 
 var franzCodecs = map[string]kgo.CompressionCodec{
@@ -13,8 +17,20 @@ var franzCodecs = map[string]kgo.CompressionCodec{
 	"lz4": kgo.Lz4Compression(), "zstd": kgo.ZstdCompression(),
 }
 
+func franzClient(broker string, options ...kgo.Opt) (*kgo.Client, error) {
+	logins := map[string]sasl.Mechanism{
+		"PLAIN":         plain.Auth{User: username, Pass: password}.AsMechanism(),
+		"SCRAM-SHA-256": scram.Auth{User: username, Pass: password}.AsSha256Mechanism(),
+		"SCRAM-SHA-512": scram.Auth{User: username, Pass: password}.AsSha512Mechanism(),
+	}
+	if mechanism != "" {
+		options = append(options, kgo.DialTLSConfig(trust()), kgo.SASL(logins[mechanism]))
+	}
+	return kgo.NewClient(append(options, kgo.SeedBrokers(broker), kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelWarn, nil)))...)
+}
+
 func franzProduce(broker, topic, codec string, records []record) error {
-	client, err := kgo.NewClient(kgo.SeedBrokers(broker), kgo.ProducerBatchCompression(franzCodecs[codec]))
+	client, err := franzClient(broker, kgo.ProducerBatchCompression(franzCodecs[codec]))
 	if err != nil {
 		return err
 	}
@@ -27,7 +43,7 @@ func franzProduce(broker, topic, codec string, records []record) error {
 }
 
 func franzConsume(broker, topic, group string) error {
-	client, err := kgo.NewClient(kgo.SeedBrokers(broker), kgo.ConsumeTopics(topic), kgo.ConsumerGroup(group),
+	client, err := franzClient(broker, kgo.ConsumeTopics(topic), kgo.ConsumerGroup(group),
 		kgo.AutoCommitInterval(commitInterval), kgo.GreedyAutoCommit(), kgo.FetchMaxWait(time.Second),
 		kgo.SessionTimeout(sessionTimeout), kgo.HeartbeatInterval(heartbeat))
 	if err != nil {

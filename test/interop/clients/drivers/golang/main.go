@@ -4,6 +4,8 @@ package main
 
 import (
 	"bufio"
+	"crypto/tls"
+	"crypto/x509"
 	"fmt"
 	"log"
 	"os"
@@ -16,6 +18,22 @@ const (
 	heartbeat      = 500 * time.Millisecond
 	commitInterval = 200 * time.Millisecond
 )
+
+var mechanism, username, password = os.Getenv("SASL_MECHANISM"), os.Getenv("SASL_USERNAME"), os.Getenv("SASL_PASSWORD")
+
+// trust returns nil for a broker without TLS.
+func trust() *tls.Config {
+	if mechanism == "" {
+		return nil
+	}
+	pem, err := os.ReadFile(os.Getenv("CA_FILE"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	roots := x509.NewCertPool()
+	roots.AppendCertsFromPEM(pem)
+	return &tls.Config{RootCAs: roots}
+}
 
 type record struct{ key, value []byte }
 

@@ -6,10 +6,38 @@ import (
 	"time"
 
 	"github.com/IBM/sarama"
+	"github.com/xdg-go/scram"
 )
 
-func saramaProduce(broker, topic, codec string, records []record) error {
+func saramaConfig() *sarama.Config {
 	config := sarama.NewConfig()
+	if mechanism == "" {
+		return config
+	}
+	config.Net.TLS.Enable, config.Net.TLS.Config = true, trust()
+	login := &config.Net.SASL
+	login.Enable, login.Mechanism, login.User, login.Password = true, sarama.SASLMechanism(mechanism), username, password
+	login.SCRAMClientGeneratorFunc = func() sarama.SCRAMClient { return &saramaSCRAM{} }
+	return config
+}
+
+// saramaSCRAM is the SCRAM client that sarama leaves to its users.
+type saramaSCRAM struct{ *scram.ClientConversation }
+
+func (s *saramaSCRAM) Begin(user, password, authzID string) error {
+	hash := scram.SHA256
+	if mechanism == sarama.SASLTypeSCRAMSHA512 {
+		hash = scram.SHA512
+	}
+	client, err := hash.NewClient(user, password, authzID)
+	if err == nil {
+		s.ClientConversation = client.NewConversation()
+	}
+	return err
+}
+
+func saramaProduce(broker, topic, codec string, records []record) error {
+	config := saramaConfig()
 	config.Producer.Return.Successes = true
 	if err := config.Producer.Compression.UnmarshalText([]byte(codec)); err != nil {
 		return err
@@ -27,7 +55,7 @@ func saramaProduce(broker, topic, codec string, records []record) error {
 }
 
 func saramaConsume(broker, topic, group string) error {
-	config := sarama.NewConfig()
+	config := saramaConfig()
 	config.Consumer.Offsets.Initial = sarama.OffsetOldest
 	config.Consumer.Offsets.AutoCommit.Interval = commitInterval
 	config.Consumer.Group.Session.Timeout = sessionTimeout
