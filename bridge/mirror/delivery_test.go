@@ -15,16 +15,16 @@ import (
 )
 
 func TestPlacesByKeyWhateverThePartitionCounts(t *testing.T) {
-	for _, c := range []struct{ local, upstream int32 }{{4, 4}, {4, 1}, {4, 6}, {3, 7}, {1, 600}, {20, 20}} {
+	for _, c := range []struct{ local, upstream int32 }{{4, 4}, {4, 1}, {4, 6}, {3, 7}, {1, 2000}, {20, 20}} {
 		t.Run(fmt.Sprintf("%d to %d", c.local, c.upstream), func(t *testing.T) {
 			t.Parallel()
 			u := newUpstream(t)
 			u.set(func() { u.grow("t", c.upstream) })
-			g := newGateway(t, u, func(m *configs.Mirror) { m.Compression = "snappy" })
+			g := newGateway(t, u)
 			g.topic("t", c.local)
-			g.publish("t", 1500, 3000)
+			g.publish("t", 800, 1600)
 			g.start()
-			g.publish("t", 1500, 1500)
+			g.publish("t", 800, 800)
 			g.drain()
 			records := u.records("t")
 			g.expectOnce("t", records)

@@ -37,7 +37,7 @@ type gateway struct {
 	logs    logBuffer
 	sent    map[string]map[string]int // readings by topic and device
 	padding int                       // incompressible bytes in each reading
-	random  *rand.Rand
+	random  *rand.ChaCha8
 }
 
 type logBuffer struct {
@@ -60,7 +60,7 @@ func (l *logBuffer) count(text string) int {
 // quickMirror is a mirror that wastes no time between retries.
 func quickMirror(addr string, changes ...func(*configs.Mirror)) configs.Mirror {
 	config := configs.NewMirror("central", addr)
-	config.Linger, config.MaxBackoff = 0, 10*time.Millisecond
+	config.Linger, config.MaxBackoff, config.Compression = 0, 10*time.Millisecond, "snappy"
 	for _, change := range changes {
 		change(&config)
 	}
@@ -80,7 +80,7 @@ func openGateway(t *testing.T, mirrors []configs.Mirror, options ...func(*broker
 }
 
 func attach(t *testing.T, b *brokertest.Broker, mirrors []configs.Mirror) *gateway {
-	g := &gateway{t: t, broker: b, configs: mirrors, sent: map[string]map[string]int{}, random: rand.New(rand.NewPCG(1, 2))}
+	g := &gateway{t: t, broker: b, configs: mirrors, sent: map[string]map[string]int{}, random: rand.NewChaCha8([32]byte{})}
 	t.Cleanup(g.stop)
 	return g
 }
@@ -153,9 +153,7 @@ func (g *gateway) readings(topic string, devices, n int) []batch.Record {
 
 func (g *gateway) noise(n int) []byte {
 	noise := make([]byte, n)
-	for i := range noise {
-		noise[i] = byte(g.random.Uint32())
-	}
+	_, _ = g.random.Read(noise)
 	return noise
 }
 

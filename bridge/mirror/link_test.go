@@ -166,20 +166,20 @@ func TestAnAlarmOvertakesTheBacklogWhichKeepsMoving(t *testing.T) {
 	t.Parallel()
 	u := newUpstream(t)
 	u.proxy.Shape(100_000, 20*time.Millisecond)
-	g := newGateway(t, u, func(m *configs.Mirror) { m.Priority = []string{"alarm*"} })
-	g.padding = 1000
-	g.publish("t", 8, 10_000) // 100 s of the link
+	g := newGateway(t, u, func(m *configs.Mirror) { m.Priority, m.Compression = []string{"alarm*"}, "none" })
+	g.padding = 5000
+	g.publish("t", 8, 2000) // 100 s of the link
 	g.start()
 	g.await("the drain to begin", func() bool { return g.status().Records > 0 })
 	g.publish("alarms", 1, 1)
 	g.await("the alarm", func() bool { return len(u.records("alarms")) == 1 })
-	if backlog := g.topicStatus("t").Backlog; backlog < 8000 {
+	if backlog := g.topicStatus("t").Backlog; backlog < 1600 {
 		t.Fatalf("the alarm waited until the backlog was down to %d", backlog)
 	}
 
 	u.proxy.Shape(0, 20*time.Millisecond)
 	g.stop()
-	g.publish("alarms", 8, 10_000)
+	g.publish("alarms", 8, 2000)
 	var order []string
 	u.set(func() {
 		u.script = func(topic string, _ batch.Batch) fate { order = append(order, topic); return fate{} }

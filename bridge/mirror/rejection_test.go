@@ -203,7 +203,7 @@ func TestARefusedCodecGivesWayToAPlainerOne(t *testing.T) {
 			return f
 		}
 	})
-	g := newGateway(t, u)
+	g := newGateway(t, u, func(m *configs.Mirror) { m.Compression = "zstd" })
 	g.publish("t", 1, 50)
 	g.start()
 	g.drain()
