@@ -16,6 +16,15 @@ const memoryPerCompactedKey = 2 << 10
 // newestOffsets maps the hash of each key to the offset of its newest record.
 type newestOffsets map[[16]byte]int64
 
+// round is what one round of compaction knows of its partition.
+type round struct {
+	newest newestOffsets
+	upTo   int64 // newest covers the records before this
+	// The log's last record stays, and its batch goes on to the log's end. A
+	// client moves only by what it reads, and would otherwise never get there.
+	lastRecord, end int64
+}
+
 func hashKey(key []byte) [16]byte {
 	sum := sha256.Sum256(key)
 	return [16]byte(sum[:])
@@ -31,18 +40,18 @@ func (b *Broker) compact(ctx context.Context, p *Partition, urgent bool) error {
 			return nil
 		}
 		urgent = true // a round that could not hold every key is followed by the next
-		newest, upTo, err := b.newestByKey(ctx, p, segments)
+		plan, err := b.planRound(ctx, p, segments)
 		if err != nil {
 			return err
 		}
-		for len(segments) > 0 && segments[0].Base < upTo {
-			run := b.nextToCompact(p, segments, upTo)
-			if err := b.compactRun(ctx, p, run, newest, upTo); err != nil {
+		for len(segments) > 0 && segments[0].Base < plan.upTo {
+			run := b.nextToCompact(p, segments, plan.upTo)
+			if err := b.compactRun(ctx, p, run, plan); err != nil {
 				return err
 			}
 			segments = segments[len(run):]
 		}
-		p.compactedTo = upTo
+		p.compactedTo = plan.upTo
 		if b.upkeep.waiting.Load() > 0 {
 			return errGaveWay
 		}
@@ -77,6 +86,20 @@ func (b *Broker) compactionDue(p *Partition, segments []storage.Segment, urgent 
 		}
 	}
 	return dirty > 0 && (urgent || float64(dirty) >= settings.MinDirtyRatio*float64(total))
+}
+
+func (b *Broker) planRound(ctx context.Context, p *Partition, segments []storage.Segment) (plan round, err error) {
+	plan.lastRecord, plan.end = -1, p.HighWatermark()
+	if plan.newest, plan.upTo, err = b.newestByKey(ctx, p, segments); err != nil {
+		return plan, err
+	}
+	err = p.eachBatch(ctx, plan.end-1, plan.end, func(stored batch.Batch) error {
+		return stored.Each(maxStoredRecord, func(r *batch.Record) error {
+			plan.lastRecord = r.Offset
+			return nil
+		})
+	})
+	return plan, err
 }
 
 // newestByKey reads the uncompacted records until the table is full, and returns where it stopped.
@@ -123,21 +146,21 @@ func (b *Broker) nextToCompact(p *Partition, segments []storage.Segment, upTo in
 	return segments[:n]
 }
 
-func (b *Broker) compactRun(ctx context.Context, p *Partition, run []storage.Segment, newest newestOffsets, upTo int64) error {
+func (b *Broker) compactRun(ctx context.Context, p *Partition, run []storage.Segment, plan round) error {
 	last := run[len(run)-1]
 	if len(run) == 1 && last.Compacted != 0 {
-		if stale, err := b.holdsStale(ctx, p, last, newest); err != nil || !stale {
+		if stale, err := b.holdsStale(ctx, p, last, plan); err != nil || !stale {
 			return err
 		}
 	}
 	err := p.log.Rewrite(ctx, run, func(out *storage.Rewriter) (mark storage.Mark, err error) {
 		rc := recoder{out: out}
 		for _, seg := range run {
-			keep := b.keeper(p, seg, newest)
+			due := b.tombstonesDue(p, seg)
 			err := p.eachBatch(ctx, seg.Base, seg.End, func(stored batch.Batch) error {
 				return rc.add(stored, stored.Codec(), func(r *batch.Record) bool {
-					kept := keep(r)
-					mark.Tombstones = mark.Tombstones || (kept && r.Key != nil && r.Value == nil)
+					kept := plan.keeps(r, due)
+					mark.Tombstones = mark.Tombstones || (kept && !due && r.Key != nil && r.Value == nil)
 					return kept
 				})
 			})
@@ -148,10 +171,13 @@ func (b *Broker) compactRun(ctx context.Context, p *Partition, run []storage.Seg
 		switch {
 		case len(run) == 1 && last.Compacted != 0:
 			mark.Compacted = last.Compacted
-		case last.End <= upTo:
+		case last.End <= plan.upTo:
 			mark.Compacted = max(b.Uptime(), 1)
 		default:
 			mark.Tombstones = false // the next round comes back to this segment
+		}
+		if last.End == plan.end && rc.open {
+			rc.builder.Extend(plan.end)
 		}
 		return mark, rc.flush()
 	})
@@ -161,24 +187,21 @@ func (b *Broker) compactRun(ctx context.Context, p *Partition, run []storage.Seg
 	return err
 }
 
-// keeper returns the rule for the records of seg. Those without a key, stored
-// before the topic was compacted, stay.
-func (b *Broker) keeper(p *Partition, seg storage.Segment, newest newestOffsets) func(*batch.Record) bool {
-	dropTombstones := b.tombstonesDue(p, seg)
-	return func(r *batch.Record) bool {
-		return r.Key == nil || (newest[hashKey(r.Key)] <= r.Offset && (r.Value != nil || !dropTombstones))
-	}
+// keeps spares records without a key, which were stored before the topic was compacted.
+func (plan round) keeps(r *batch.Record, tombstonesDue bool) bool {
+	return r.Key == nil || r.Offset == plan.lastRecord || (plan.newest[hashKey(r.Key)] <= r.Offset && (r.Value != nil || !tombstonesDue))
 }
 
 // holdsStale spares the card a rewrite that would change nothing.
-func (b *Broker) holdsStale(ctx context.Context, p *Partition, seg storage.Segment, newest newestOffsets) (bool, error) {
-	if seg.Tombstones && b.tombstonesDue(p, seg) {
+func (b *Broker) holdsStale(ctx context.Context, p *Partition, seg storage.Segment, plan round) (bool, error) {
+	due := b.tombstonesDue(p, seg)
+	if seg.Tombstones && due {
 		return true, nil
 	}
-	keep, errStale := b.keeper(p, seg, newest), errors.New("stale")
+	errStale := errors.New("stale")
 	err := p.eachBatch(ctx, seg.Base, seg.End, func(stored batch.Batch) error {
 		return stored.Each(maxStoredRecord, func(r *batch.Record) error {
-			if !keep(r) {
+			if !plan.keeps(r, due) {
 				return errStale
 			}
 			return nil

@@ -112,6 +112,37 @@ func TestCompactionKeepsEachKeysNewestInBoundedMemory(t *testing.T) {
 	check()
 }
 
+func TestCompactionLeavesABatchAtTheLogsEnd(t *testing.T) {
+	b := brokertest.New(t, manual)
+	p := create(t, b, "t", 1, "cleanup.policy", "compact", "segment.ms", "1000", "delete.retention.ms", "1000", "min.cleanable.dirty.ratio", "0")
+	want := func(offsets string) {
+		t.Helper()
+		for range 3 {
+			upkeep(t, b, time.Minute)
+		}
+		var kept []int64
+		for _, r := range readAll(t, p) {
+			kept = append(kept, r.offset)
+		}
+		equal(t, "offsets", fmt.Sprint(kept), offsets)
+		n, _, err := p.Read(make([]byte, 4096), p.HighWatermark()-1)
+		must(t, err)
+		equal(t, "a batch reaches the high watermark", n > 0, true)
+		written := b.FS.Counters()
+		upkeep(t, b, time.Minute)
+		equal(t, "bytes written at rest", b.FS.Counters().BytesWritten, written.BytesWritten)
+	}
+	put(t, b, p, "kept", "", reading(0))
+	put(t, b, p, "first", "", nil)
+	put(t, b, p, "last", "", nil)
+	want("[0 2]")
+	wantProduced(t, b, p, produced(t, batch.None, -1, -1, -1, "a", "b", "a", "b"), 3)
+	want("[0 4]")
+	b = b.PowerCut(1)
+	p = first(b, "t")
+	want("[0 4]")
+}
+
 func TestCompactionStopsAtTheSlowestMirror(t *testing.T) {
 	b := brokertest.New(t, manual, mirrored)
 	p := create(t, b, "t", 1, "cleanup.policy", "compact", "segment.ms", "1000")

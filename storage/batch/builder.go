@@ -53,6 +53,9 @@ func (b *Builder) Add(r *Record) {
 	b.buf = buf
 }
 
+// Extend makes the batch end just before next, as if its last records had been left out.
+func (b *Builder) Extend(next int64) { b.lastOffset = max(b.lastOffset, next-1) }
+
 // Count is the number of records added since Start.
 func (b *Builder) Count() int { return b.count }
 
