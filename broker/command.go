@@ -51,10 +51,20 @@ func (b *Broker) propose(ctx context.Context, name string, decide func(*Topic) (
 	return b.catalog.Load().byName[name], c, nil
 }
 
+// emptyPartitionBytes is what storage charges for a partition's folder and label.
+const emptyPartitionBytes = 12 << 10
+
 // submit proposes a command, making room for it if need be, and waits until it is durable.
 func (b *Broker) submit(ctx context.Context, name string, decide func(*Topic) (command, error)) (*Topic, error) {
-	t, c, err := b.propose(ctx, name, decide)
-	if errors.Is(err, ErrFull) && b.makeRoom(ctx, maxTopicPartitions*12<<10, storage.Ingest) {
+	var added int64
+	t, c, err := b.propose(ctx, name, func(t *Topic) (command, error) {
+		cmd, err := decide(t)
+		if added = int64(cmd.Partitions); t != nil {
+			added -= int64(len(t.Partitions()))
+		}
+		return cmd, err
+	})
+	if errors.Is(err, ErrFull) && b.makeRoom(ctx, max(added, 0)*emptyPartitionBytes, storage.Ingest) {
 		t, c, err = b.propose(ctx, name, decide)
 	}
 	if err := await(ctx, c, err); err != nil {
