@@ -49,6 +49,20 @@ func (b *Broker) ReportGap(ctx context.Context, gap Gap, ops ...state.Op) (*Comm
 	return c, err
 }
 
+// reportOwnGap is ReportGap without a search for room, which upkeep cannot
+// start while it has the turn.
+func (b *Broker) reportOwnGap(ctx context.Context, gap Gap) (*Commit, error) {
+	topic, err := b.ensureOwnTopic(ctx, TopicGaps)
+	if err != nil {
+		return nil, err
+	}
+	c, err := b.store.Update(ctx, maxGapBytes, func(tx *storage.Tx) error { return b.appendGaps(tx, topic, []Gap{gap}) })
+	if err == nil {
+		b.noteGaps([]Gap{gap})
+	}
+	return c, err
+}
+
 func (b *Broker) gapRecord(gap Gap) batch.Record {
 	if len(gap.Detail) > maxGapDetail {
 		gap.Detail = strings.ToValidUTF8(gap.Detail[:maxGapDetail], "")
@@ -87,7 +101,7 @@ func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap) error {
 func (b *Broker) reportDamage(ctx context.Context, p *Partition) error {
 	for _, d := range p.log.Damage() {
 		gap := p.gap(d.From, d.To, reasonDamage, fmt.Sprintf("segment %d is damaged", d.Segment))
-		c, err := b.ReportGap(ctx, gap)
+		c, err := b.reportOwnGap(ctx, gap)
 		if err := await(ctx, c, err); err != nil {
 			return err
 		}

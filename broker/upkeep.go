@@ -151,7 +151,7 @@ func (b *Broker) finishPending(ctx context.Context) error {
 		errs = append(errs, b.declareTopics(ctx))
 	}
 	if b.store.Recovery().JournalDamaged && !u.journalReported {
-		_, err := b.ReportGap(ctx, Gap{Partition: -1, Reason: reasonDamage,
+		_, err := b.reportOwnGap(ctx, Gap{Partition: -1, Reason: reasonDamage,
 			Detail: "the journal was damaged; if the gateway had lost power, its newest records may be missing"})
 		u.journalReported = err == nil
 		errs = append(errs, err)
