@@ -144,7 +144,6 @@ func (b *Broker) applyPartitions(ctx context.Context, t *Topic, total int32) (*C
 	if size > b.store.MaxWrite() {
 		return nil, fmt.Errorf("%w: too many partitions at once with this name and these settings: add them in steps", ErrLimit)
 	}
-	claim := storage.Claim(t.internal() || ownTopic(t.name))
 	s.partitions = slices.Clone(s.partitions)
 	commit, err := b.store.Update(ctx, size, func(tx *storage.Tx) error {
 		first := plain
@@ -159,7 +158,7 @@ func (b *Broker) applyPartitions(ctx context.Context, t *Topic, total int32) (*C
 		for i := have + 1; i < total; i++ {
 			labels = append(labels, t.label(i, plain))
 		}
-		if err := tx.MakeFolders(labels, claim); err != nil {
+		if err := tx.MakeFolders(labels, t.folderClaim(total)); err != nil {
 			return err
 		}
 		for _, label := range labels {
@@ -175,6 +174,17 @@ func (b *Broker) applyPartitions(ctx context.Context, t *Topic, total int32) (*C
 	b.configure(c, t, s)
 	b.catalog.Store(c.with(t.name, t))
 	return commit, nil
+}
+
+// folderClaim says which space pays for the folders of t, once it has this many partitions.
+func (t *Topic) folderClaim(total int32) storage.Claim {
+	switch {
+	case t.name == TopicGaps && total == 1: // nothing that is owed can go without it
+		return storage.Freeing
+	case t.internal() || ownTopic(t.name):
+		return storage.Reserved
+	}
+	return storage.Ingest
 }
 
 // applyDelete ends a topic, and reports in the same commit what mirrors were still owed.
@@ -200,7 +210,7 @@ func (b *Broker) applyDelete(ctx context.Context, t *Topic) (*Commit, error) {
 			if gaps == nil {
 				return errNoGapsTopic
 			}
-			if err := b.appendGaps(tx, gaps, lost); err != nil {
+			if err := b.appendGaps(tx, gaps, lost, storage.Freeing); err != nil {
 				return err
 			}
 		}

@@ -51,12 +51,12 @@ func (b *Broker) ReportGap(ctx context.Context, gap Gap, ops ...state.Op) (*Comm
 
 // reportOwnGap is ReportGap without a search for room, which upkeep cannot
 // start while it has the turn.
-func (b *Broker) reportOwnGap(ctx context.Context, gap Gap) (*Commit, error) {
+func (b *Broker) reportOwnGap(ctx context.Context, gap Gap, claim storage.Claim) (*Commit, error) {
 	topic, err := b.ensureOwnTopic(ctx, TopicGaps)
 	if err != nil {
 		return nil, err
 	}
-	c, err := b.store.Update(ctx, maxGapBytes, func(tx *storage.Tx) error { return b.appendGaps(tx, topic, []Gap{gap}) })
+	c, err := b.store.Update(ctx, maxGapBytes, func(tx *storage.Tx) error { return b.appendGaps(tx, topic, []Gap{gap}, claim) })
 	if err == nil {
 		b.noteGaps([]Gap{gap})
 	}
@@ -79,7 +79,7 @@ func (b *Broker) gapRecord(gap Gap) batch.Record {
 }
 
 // appendGaps adds reports to an update, so that they hold exactly if the loss does.
-func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap) error {
+func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap, claim storage.Claim) error {
 	msgs := make([]Message, len(gaps))
 	for i, gap := range gaps {
 		m := &msgs[i]
@@ -87,7 +87,7 @@ func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap) error {
 		if err := b.prepare(m); err != nil {
 			return err
 		}
-		if err := tx.Reserve(m.Partition.log, m.size, storage.Reserved); err != nil {
+		if err := tx.Reserve(m.Partition.log, m.size, claim); err != nil {
 			return err
 		}
 	}
@@ -101,7 +101,7 @@ func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap) error {
 func (b *Broker) reportDamage(ctx context.Context, p *Partition) error {
 	for _, d := range p.log.Damage() {
 		gap := p.gap(d.From, d.To, reasonDamage, fmt.Sprintf("segment %d is damaged", d.Segment))
-		c, err := b.reportOwnGap(ctx, gap)
+		c, err := b.reportOwnGap(ctx, gap, storage.Reserved)
 		if err := await(ctx, c, err); err != nil {
 			return err
 		}

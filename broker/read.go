@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"ferry/storage"
 	"ferry/storage/batch"
 )
 
@@ -134,7 +135,11 @@ func (p *Partition) DeleteRecords(ctx context.Context, before int64) error {
 		return fmt.Errorf("%w: %d is not within 0 to %d", ErrOffsetOutOfRange, before, p.HighWatermark())
 	}
 	if owed := b.holds.owedFrom(p); owed < before {
-		if _, err := b.ReportGap(ctx, p.gap(owed, before, reasonDeleted, "the records were deleted by command")); err != nil {
+		claim := storage.Reserved
+		if p.segmentEnd(owed) <= before {
+			claim = storage.Freeing
+		}
+		if _, err := b.reportOwnGap(ctx, p.gap(owed, before, reasonDeleted, "the records were deleted by command"), claim); err != nil {
 			return err
 		}
 	}

@@ -330,7 +330,7 @@ func (b *Broker) drop(ctx context.Context, gaps *Topic, p *Partition, seg storag
 		}
 		lost = append(lost, gap)
 	}
-	err := p.log.Remove(ctx, []storage.Segment{seg}, maxGapBytes, func(tx *storage.Tx) error { return b.appendGaps(tx, gaps, lost) })
+	err := p.log.Remove(ctx, []storage.Segment{seg}, maxGapBytes, func(tx *storage.Tx) error { return b.appendGaps(tx, gaps, lost, storage.Freeing) })
 	if err == nil {
 		b.noteGaps(lost)
 	}

@@ -30,3 +30,38 @@ func TestANewTopicDropsOnlyWhatItNeeds(t *testing.T) {
 		t.Fatalf("%d bytes of %d were dropped for 30 empty partitions", dropped, before)
 	}
 }
+
+// overBudget returns a broker whose backlog is well beyond its newly lowered max_bytes.
+func overBudget(t *testing.T, options ...func(*broker.Options)) *brokertest.Broker {
+	b := brokertest.New(t, manual, mirrored, func(o *broker.Options) { o.MaxBytes = 64 << 20 })
+	p := create(t, b, "t", 1)
+	for n := range 300 {
+		must(t, tryAppend(t, b, bulk(p, n, 100_000)))
+	}
+	return b.Restart(append(options, small)...)
+}
+
+func TestALoweredBudgetIsReachedByDroppingOrDeleting(t *testing.T) {
+	for name, free := range map[string]func(*brokertest.Broker) error{
+		"drop_oldest":    func(*brokertest.Broker) error { return nil },
+		"delete records": func(b *brokertest.Broker) error { return first(b, "t").DeleteRecords(t.Context(), 250) },
+		"delete topic":   func(b *brokertest.Broker) error { return b.DeleteTopic(t.Context(), "t") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := overBudget(t, func(o *broker.Options) { o.DropOldest = name == "drop_oldest" })
+			must(t, free(b))
+			must(t, tryAppend(t, b, bulk(create(t, b, "other", 1), 0, 100_000)))
+			if used := b.FS.Counters().Used; used > 32<<20 {
+				t.Errorf("the folder takes %d bytes", used)
+			}
+			var kept, reported int64
+			if b.Topic("t") != nil {
+				kept = int64(len(readAll(t, first(b, "t"))))
+			}
+			for _, gap := range gaps(t, b) {
+				reported += gap.Records
+			}
+			equal(t, "records kept or reported", kept+reported, 300)
+		})
+	}
+}

@@ -152,7 +152,7 @@ func (b *Broker) finishPending(ctx context.Context) error {
 	}
 	if b.store.Recovery().JournalDamaged && !u.journalReported {
 		_, err := b.reportOwnGap(ctx, Gap{Partition: -1, Reason: reasonDamage,
-			Detail: "the journal was damaged; if the gateway had lost power, its newest records may be missing"})
+			Detail: "the journal was damaged; if the gateway had lost power, its newest records may be missing"}, storage.Reserved)
 		u.journalReported = err == nil
 		errs = append(errs, err)
 	}

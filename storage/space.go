@@ -124,6 +124,9 @@ func (s *Store) SegmentBytes() int64 { return s.space.segmentBytes }
 
 // admit says whether size more bytes may be allocated.
 func (s *Store) admit(size int64, claim Claim) error {
+	if claim == Freeing {
+		return nil
+	}
 	room := s.capacity() - s.space.logs
 	if claim == Reserved {
 		room += s.space.reserve
@@ -162,6 +165,9 @@ func (s *Store) grow(l *Log, size int64, claim Claim) error {
 	}
 	least := max(roundUp(size), seg.reserved)
 	ahead := max(least, roundUp(min(size+min(size/4, maxGrowBytes), l.writer.segmentBytes)))
+	if claim == Freeing {
+		ahead = least
+	}
 	var err error
 	for _, target := range []int64{ahead, least} {
 		if err = s.admit(segmentCharge(target)-segmentCharge(seg.reserved), claim); err != nil {

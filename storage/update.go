@@ -87,13 +87,16 @@ func (s *Store) awaitNextGroup(ctx context.Context) error {
 }
 
 // Claim says which space an append may use.
-type Claim bool
+type Claim uint8
 
 const (
 	// Ingest stays out of the reserve and keeps min_free.
-	Ingest Claim = false
+	Ingest Claim = iota
 	// Reserved may use both, so that a full store can report and drain.
-	Reserved Claim = true
+	Reserved
+	// Freeing is for the report of a removal, which gives back more than the
+	// report takes. It works even in a folder that is beyond max_bytes.
+	Freeing
 )
 
 // Reserve sets aside disk space for size more bytes in l, on top of what this
