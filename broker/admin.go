@@ -224,10 +224,11 @@ func (b *Broker) AlterDefaults(ctx context.Context, change func(defaults map[str
 
 // declareTopics brings the topics of the configuration file into being. What
 // the file says of a topic wins; what it leaves out stays as it is.
-func (b *Broker) declareTopics(ctx context.Context) error {
+func (b *Broker) declareTopics(ctx context.Context, specs []TopicSpec) error {
+	b.upkeep.undeclared = nil
 	var last *Commit
 	var errs []error
-	for _, spec := range b.opts.Topics {
+	for _, spec := range specs {
 		_, c, err := b.propose(ctx, spec.Name, func(t *Topic) (command, error) {
 			if t == nil {
 				return command{Partitions: cmp.Or(spec.Partitions, b.DefaultPartitions()), Settings: spec.Settings}, b.CheckTopic(spec)
@@ -245,11 +246,11 @@ func (b *Broker) declareTopics(ctx context.Context) error {
 		})
 		if err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", spec.Name, err))
+			b.upkeep.undeclared = append(b.upkeep.undeclared, spec)
 			continue
 		}
 		last = c
 	}
-	b.upkeep.undeclared = len(errs) > 0
 	if last != nil {
 		errs = append(errs, await(ctx, last, nil))
 	}

@@ -164,7 +164,7 @@ func Open(opts Options) (*Broker, error) {
 		b.log.Warn("could not bring the stored state up to date", "error", err)
 	}
 	b.stale = nil
-	if err := b.declareTopics(ctx); err != nil {
+	if err := b.declareTopics(ctx, opts.Topics); err != nil {
 		b.log.Warn("a configured topic is not as the file says yet; trying on", "error", err)
 	}
 	b.startUpkeep()

@@ -2,11 +2,15 @@ package broker_test
 
 import (
 	"math/rand/v2"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"ferry/broker"
 	"ferry/broker/brokertest"
 	"ferry/storage/batch"
+	"ferry/storage/vfs"
 )
 
 func dropOldest(o *broker.Options) { o.DropOldest = true }
@@ -64,4 +68,25 @@ func TestALoweredBudgetIsReachedByDroppingOrDeleting(t *testing.T) {
 			equal(t, "records kept or reported", kept+reported, 300)
 		})
 	}
+}
+
+func TestWorkThatCannotFitIsNotTriedInALoop(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var calls atomic.Int64
+		spinning := make(chan struct{})
+		overBudget(t, func(o *broker.Options) {
+			o.ManualUpkeep, o.Topics = false, []broker.TopicSpec{{Name: "t"}, {Name: "new"}}
+			o.FS.(*vfs.Mem).SetHook(func(vfs.Op, string) error {
+				if calls.Add(1) == 5000 {
+					close(spinning)
+				}
+				return nil
+			})
+		})
+		select {
+		case <-spinning:
+			t.Error("5000 calls to the disk within an idle minute")
+		case <-time.After(time.Minute):
+		}
+	})
 }

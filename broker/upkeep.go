@@ -32,7 +32,7 @@ type upkeep struct {
 	waiting atomic.Int32
 
 	// Guarded by the turn.
-	undeclared      bool // a topic of the configuration file is still to be made
+	undeclared      []TopicSpec // topics of the configuration file that are still to be made
 	journalReported bool
 	gaveUp          time.Time
 	fullLogged      time.Time
@@ -96,16 +96,20 @@ func (b *Broker) startUpkeep() {
 		ticker := time.NewTicker(upkeepEvery)
 		defer ticker.Stop()
 		for {
-			if err := b.Upkeep(u.ctx); err != nil && u.ctx.Err() == nil && time.Since(u.failedAt) > logEvery {
-				u.failedAt = time.Now()
-				b.log.Warn("upkeep of the log failed; trying on", "error", err)
+			kick, changed := u.kick, b.store.Changed()
+			if err := b.Upkeep(u.ctx); err != nil {
+				kick, changed = nil, nil // the failed attempt itself may have signalled them
+				if u.ctx.Err() == nil && time.Since(u.failedAt) > logEvery {
+					u.failedAt = time.Now()
+					b.log.Warn("upkeep of the log failed; trying on", "error", err)
+				}
 			}
 			select {
 			case <-u.ctx.Done():
 				return
 			case <-ticker.C:
-			case <-u.kick:
-			case <-b.store.Changed():
+			case <-kick:
+			case <-changed:
 			}
 		}
 	})
@@ -147,8 +151,8 @@ var errGaveWay = errors.New("gave way to an append")
 func (b *Broker) finishPending(ctx context.Context) error {
 	u := &b.upkeep
 	errs := []error{b.store.Purge(ctx)}
-	if u.undeclared {
-		errs = append(errs, b.declareTopics(ctx))
+	if len(u.undeclared) > 0 {
+		errs = append(errs, b.declareTopics(ctx, u.undeclared))
 	}
 	if b.store.Recovery().JournalDamaged && !u.journalReported {
 		_, err := b.reportOwnGap(ctx, Gap{Partition: -1, Reason: reasonDamage,
