@@ -36,7 +36,7 @@ func hashKey(key []byte) [16]byte {
 func (b *Broker) compact(ctx context.Context, p *Partition, urgent bool) error {
 	for {
 		segments := b.compactable(p)
-		if !b.compactionDue(p, segments, urgent) {
+		if !b.compactionDue(p, segments, urgent) || b.cramped(p) {
 			return nil
 		}
 		urgent = true // a round that could not hold every key is followed by the next
@@ -153,7 +153,7 @@ func (b *Broker) compactRun(ctx context.Context, p *Partition, run []storage.Seg
 			return err
 		}
 	}
-	err := p.log.Rewrite(ctx, run, func(out *storage.Rewriter) (mark storage.Mark, err error) {
+	err := b.rewrite(ctx, p, run, func(out *storage.Rewriter) (mark storage.Mark, err error) {
 		rc := recoder{out: out}
 		for _, seg := range run {
 			due := b.tombstonesDue(p, seg)

@@ -30,13 +30,13 @@ func (b *Broker) packBacklog(ctx context.Context, p *Partition) error {
 // pack turns the small batches of each wanted segment into large gzip ones,
 // which every client can read.
 func (b *Broker) pack(ctx context.Context, p *Partition, wanted func(storage.Segment) bool) error {
-	for from := p.LogStart(); !p.topic.internal(); {
+	for from := p.LogStart(); !p.topic.internal() && !b.cramped(p); {
 		run := b.nextToPack(p, from, wanted)
 		if run == nil {
 			break
 		}
 		from = run[len(run)-1].End
-		err := p.log.Rewrite(ctx, run, func(out *storage.Rewriter) (storage.Mark, error) {
+		err := b.rewrite(ctx, p, run, func(out *storage.Rewriter) (storage.Mark, error) {
 			rc := recoder{out: out}
 			err := p.eachBatch(ctx, run[0].Base, from, func(stored batch.Batch) error {
 				if !storage.Loose(stored) {

@@ -90,3 +90,33 @@ func TestWorkThatCannotFitIsNotTriedInALoop(t *testing.T) {
 		}
 	})
 }
+
+func TestARewriteThatDidNotFitWaitsForRoom(t *testing.T) {
+	for _, policy := range []string{"delete", "compact"} {
+		t.Run(policy, func(t *testing.T) {
+			b := brokertest.New(t, manual, small)
+			p := create(t, b, "t", 1, "cleanup.policy", policy)
+			for n := range 12 {
+				m := bulk(p, n, 50_000)
+				m.Record.Key = reading(n)
+				must(t, tryAppend(t, b, m))
+			}
+			must(t, b.Checkpoint(t.Context()))
+			b.FS.SetCapacity(b.FS.Counters().Used + 300_000)
+			b.Clock.Advance(time.Minute)
+			wantErr(t, b.Upkeep(t.Context()), broker.ErrFull)
+			before := b.FS.Counters().BytesWritten
+			for range 10 {
+				b.Clock.Advance(time.Second)
+				_ = b.Upkeep(t.Context())
+			}
+			equal(t, "bytes written while idle", b.FS.Counters().BytesWritten-before, 0)
+
+			b.FS.SetCapacity(1 << 30)
+			upkeep(t, b, time.Second)
+			if s := b.Status().Storage; s.PackedSegments+s.CompactedSegments == 0 {
+				t.Error("nothing was rewritten once there was room")
+			}
+		})
+	}
+}

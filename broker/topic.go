@@ -116,7 +116,9 @@ type Partition struct {
 	notes      notes
 	originOpen bool // the last origin is this run's
 
-	compactedTo int64 // where the next round of compaction goes on; upkeep's alone
+	// Upkeep's alone.
+	compactedTo int64 // where the next round of compaction goes on
+	cramp       *cramp
 }
 
 // notes is the broker's part of a log's label. Every partition has the topic's
