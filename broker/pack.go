@@ -69,7 +69,7 @@ func (b *Broker) nextToPack(p *Partition, from int64, wanted func(storage.Segmen
 		// The joined segment has the age of its newest records, which must not
 		// keep the older ones much beyond their retention.
 		before := segments[i-1]
-		small := before.Bytes < min(joinBelow, settings.SegmentBytes/4) && (settings.RetentionBytes < 0 || before.Bytes < settings.RetentionBytes/8)
+		small := before.Bytes < min(joinBelow, settings.SegmentBytes/4, b.share()/8) && (settings.RetentionBytes < 0 || before.Bytes < settings.RetentionBytes/8)
 		near := settings.Retention < 0 || seg.Touched-before.Begun < settings.Retention/8
 		if before.Packed && before.Settled && !before.Damaged && small && near && before.End == seg.Base && before.Base >= p.LogStart() {
 			return segments[i-1 : i+1]
@@ -77,4 +77,13 @@ func (b *Broker) nextToPack(p *Partition, from int64, wanted func(storage.Segmen
 		return segments[i : i+1]
 	}
 	return nil
+}
+
+// share is one partition's even part of the space.
+func (b *Broker) share() int64 {
+	partitions := 0
+	for _, t := range b.catalog.Load().all {
+		partitions += len(t.Partitions())
+	}
+	return b.space() / int64(max(partitions, 1))
 }

@@ -94,14 +94,22 @@ func (b *Broker) noteFull(full bool) {
 	b.log.Warn("storage is full, so new records are refused until there is room", "limit", limit)
 }
 
+// space is what the logs can have, within max_bytes and on this disk.
+func (b *Broker) space() int64 {
+	usage := b.store.Usage()
+	return usage.Logs + usage.Room
+}
+
 // headroom is the room that upkeep keeps ahead of ingest, so that appends rarely wait for it.
-func (b *Broker) headroom() int64 { return 2 * b.store.SegmentBytes() }
+func (b *Broker) headroom() int64 {
+	return min(2*b.store.SegmentBytes(), max(b.space()/8, 2*slackBytes))
+}
 
 // keepHeadroom trims what is delivered as space runs low, and holds back topics that upstream refuses.
 func (b *Broker) keepHeadroom(ctx context.Context) error {
 	b.markCrowding()
 	err := b.trimDelivered(ctx, b.headroom(), b.upkeep.full.Load(), storage.Ingest)
-	if b.upkeep.full.Load() && b.store.Usage().Room >= b.store.SegmentBytes() {
+	if b.upkeep.full.Load() && b.store.Usage().Room >= b.headroom()/2 {
 		b.noteFull(false)
 	}
 	return err
@@ -126,8 +134,7 @@ func (b *Broker) markCrowding() {
 			}
 		}
 	}
-	usage := b.store.Usage()
-	crowding := size > (usage.Logs+usage.Room)/2
+	crowding := size > b.space()/2
 	for _, t := range refused {
 		if !t.crowding.Swap(crowding) && crowding {
 			b.log.Warn("a topic that upstream refuses has had its share of the disk, and is refused here too", "topic", t.name)
@@ -143,7 +150,7 @@ func (b *Broker) reclaim(ctx context.Context, need int64, claim storage.Claim) e
 		func() error { return b.shrink(ctx, generous) },
 	}
 	if b.opts.DropOldest {
-		steps = append(steps, func() error { return b.dropOwed(ctx, need+b.store.SegmentBytes()/2) })
+		steps = append(steps, func() error { return b.dropOwed(ctx, need+b.headroom()/4) })
 	}
 	var errs []error
 	for _, step := range steps {

@@ -120,3 +120,53 @@ func TestARewriteThatDidNotFitWaitsForRoom(t *testing.T) {
 		})
 	}
 }
+
+// spread appends to each partition in turn, with upkeep in between.
+func spread(t *testing.T, b *brokertest.Broker, partitions []*broker.Partition, rounds, size int, check func(round int)) {
+	for round := range rounds {
+		var msgs []broker.Message
+		for i, p := range partitions {
+			msgs = append(msgs, bulk(p, round*len(partitions)+i, size))
+		}
+		must(t, tryAppend(t, b, msgs...))
+		upkeep(t, b, time.Second)
+		check(round)
+	}
+}
+
+// Each partition's share is far less than a segment here.
+func TestSpaceGoesOldestFirstWithManyPartitionsOrLittleDisk(t *testing.T) {
+	for name, c := range map[string]struct {
+		partitions, size int
+		option           func(*broker.Options)
+	}{
+		"many partitions": {100, 4000, small},
+		"drop_oldest":     {100, 4000, func(o *broker.Options) { small(o); mirrored(o); dropOldest(o) }},
+		"little disk":     {4, 100_000, func(o *broker.Options) { o.FS.(*vfs.Mem).SetCapacity(28 << 20) }},
+	} {
+		t.Run(name, func(t *testing.T) {
+			b := brokertest.New(t, manual, c.option)
+			partitions := create(t, b, "t", int32(c.partitions)).Topic().Partitions()
+			spread(t, b, partitions, 70, c.size, func(round int) {
+				for _, p := range partitions {
+					if kept := p.LogEnd() - p.LogStart(); kept < int64(min(round+1, 8)) {
+						t.Fatalf("round %d: partition %d keeps only its last %d records", round, p.Index(), kept)
+					}
+				}
+			})
+			if partitions[0].LogStart() == 0 {
+				t.Error("space never ran out")
+			}
+		})
+	}
+}
+
+// A link that dies leaves a send in doubt, and so a pin, in every partition.
+func TestPinsInManyPartitionsDoNotStopDropOldest(t *testing.T) {
+	b := brokertest.New(t, manual, small, mirrored, dropOldest)
+	partitions := create(t, b, "t", 100).Topic().Partitions()
+	for _, p := range partitions {
+		deliver(t, b, p, 0, 1)
+	}
+	spread(t, b, partitions, 70, 4000, func(int) {})
+}

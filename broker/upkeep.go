@@ -3,6 +3,7 @@ package broker
 import (
 	"context"
 	"errors"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -182,11 +183,12 @@ func (b *Broker) sealDue(ctx context.Context) error {
 	quiet := b.store.Quiet() >= quietAfter
 	checkpoint := quiet && b.store.Unsaved() >= tidyBytes
 	var rolls []*Partition
+	crowdedAt := b.earlyRollBytes()
 	for p := range b.catalog.Load().eachPartition {
 		segments := p.log.Segments()
 		active := segments[len(segments)-1]
 		expired := b.expired(p, segments)
-		if active.Bytes > 0 && (len(expired) == len(segments) || b.rollDue(p, active, quiet)) {
+		if active.Bytes > 0 && (len(expired) == len(segments) || active.Bytes >= crowdedAt || b.rollDue(p, active, quiet)) {
 			rolls = append(rolls, p)
 		}
 		if len(settledPrefix(expired)) < len(expired) {
@@ -200,6 +202,24 @@ func (b *Broker) sealDue(ctx context.Context) error {
 		return nil
 	}
 	return b.seal(ctx, rolls)
+}
+
+// earlyRollBytes returns the size from which active segments roll because
+// together they take a third of the space. Only whole segments can go, so with
+// many partitions or little disk the newest records would otherwise go with the
+// oldest, and a mirror's pin would hold its whole partition.
+func (b *Broker) earlyRollBytes() int64 {
+	var total, count int64
+	for p := range b.catalog.Load().eachPartition {
+		segments := p.log.Segments()
+		if active := segments[len(segments)-1]; active.Bytes > 0 {
+			total, count = total+active.Bytes, count+1
+		}
+	}
+	if count == 0 || total <= b.space()/3 {
+		return math.MaxInt64
+	}
+	return max(total/count/2, minPackBytes)
 }
 
 func (b *Broker) rollDue(p *Partition, active storage.Segment, quiet bool) bool {
