@@ -40,3 +40,15 @@ func TestUpkeepDoesNotWaitForItselfToReportDamage(t *testing.T) {
 		equal(t, "gaps", len(gaps(t, b)), 1)
 	})
 }
+
+// Nothing would read the segment again after the power cut.
+func TestAMirrorDoesNotPassDamageUnreported(t *testing.T) {
+	b, p := damaged(t)
+	wantReadings(t, p, 20, 60)
+	deliver(t, b, p, 60, 60)
+	b = b.PowerCut(1)
+	upkeep(t, b, 0)
+	list := gaps(t, b)
+	equal(t, "gaps", len(list), 1)
+	equal(t, "the gap", [2]int64{list[0].From, list[0].To}, [2]int64{0, 20})
+}

@@ -99,6 +99,15 @@ func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap, claim stor
 
 // reportDamage turns the holes that reads and recovery have found into gaps.
 func (b *Broker) reportDamage(ctx context.Context, p *Partition) error {
+	if len(p.log.Damage()) == 0 {
+		return nil
+	}
+	select {
+	case b.upkeep.reporting <- struct{}{}:
+		defer func() { <-b.upkeep.reporting }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 	for _, d := range p.log.Damage() {
 		gap := p.gap(d.From, d.To, reasonDamage, fmt.Sprintf("segment %d is damaged", d.Segment))
 		c, err := b.reportOwnGap(ctx, gap, storage.Reserved)

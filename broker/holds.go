@@ -117,6 +117,9 @@ func (h *Hold) Advance(ctx context.Context, moves []Move, ops ...state.Op) (*Com
 	moves = slices.DeleteFunc(slices.Clone(moves), func(m Move) bool { return m.Partition.topic.Deleted() })
 	ops = slices.Grow(slices.Clip(ops), len(moves))
 	for _, m := range moves {
+		// Nothing reads what the mirror has passed, so a crash would hide the damage
+		// that it found. If the report fails, upkeep tries on: the drain must not wait.
+		_ = h.broker.reportDamage(ctx, m.Partition)
 		ops = append(ops, h.positionOp(m.Partition, progress{m.Position, m.PinnedTo}))
 	}
 	c, err := h.broker.store.Write(ctx, ops...)

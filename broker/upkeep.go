@@ -27,6 +27,8 @@ type upkeep struct {
 	kick    chan struct{}
 	// turn lets one goroutine at a time remove or rewrite segments.
 	turn chan struct{}
+	// reporting lets one at a time report damage.
+	reporting chan struct{}
 	// full says that the last attempt to make room failed.
 	full atomic.Bool
 	// waiting counts the appends that need the turn, to which long work gives way.
@@ -47,7 +49,7 @@ type upkeep struct {
 
 func (u *upkeep) init() {
 	u.ctx, u.cancel = context.WithCancel(context.Background())
-	u.kick, u.turn = make(chan struct{}, 1), make(chan struct{}, 1)
+	u.kick, u.turn, u.reporting = make(chan struct{}, 1), make(chan struct{}, 1), make(chan struct{}, 1)
 }
 
 func (u *upkeep) nextRelief() <-chan struct{} {
