@@ -150,6 +150,15 @@ func (ps *producers) replay(p *Partition, b batch.Batch, incomplete bool) {
 	}
 }
 
+// doubt notes that the producers of some partitions may be ahead of the table.
+func (ps *producers) doubt(in func(*Partition) bool) {
+	for key, pr := range ps.table {
+		if !pr.incomplete && in(key.partition) {
+			pr.incomplete, ps.changed[key] = true, struct{}{}
+		}
+	}
+}
+
 func (ps *producers) push(p *Partition, b batch.Batch, offset int64) *producer {
 	pr := ps.use(producerKey{p, b.ProducerID()})
 	if pr.epoch != b.ProducerEpoch() {

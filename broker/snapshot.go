@@ -89,7 +89,9 @@ func (b *Broker) loadSnapshot() error {
 			continue
 		}
 		if err := b.replay(p, start, recovery.StateLost || recovery.JournalDamaged); err != nil {
-			return err
+			b.log.Warn("could not read a partition's newest records; a resend of them may be stored again",
+				"topic", p.topic.name, "partition", p.index, "error", err)
+			b.producers.doubt(func(in *Partition) bool { return in == p })
 		}
 	}
 	return nil

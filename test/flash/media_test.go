@@ -96,3 +96,26 @@ func TestDamageAmongUncheckpointedBatchesIsNotTakenForATornTail(t *testing.T) {
 		wantOffsets(t, "missing around a bad sector", after.missing(8), span(0, 2))
 	})
 }
+
+// Catching up on producers and GUIDs reads a little of what a checkpoint had covered.
+func TestABadSectorBeforeTheTailDoesNotStopAStart(t *testing.T) {
+	r := newRig(t, smallJournal)
+	send := func(r *rig, sequence int32) error {
+		var builder batch.Builder
+		builder.Start(nil, 0)
+		builder.Add(&batch.Record{Value: value(int64(sequence), 5000)})
+		b := batch.Batch(builder.Finish())
+		b.SetProducer(7, 0, sequence)
+		b.Seal()
+		_, commit, err := r.Produce(r.ctx(), r.partition(), b)
+		return r.await(commit, err)
+	}
+	must(t, send(r, 0))
+	r.checkpoint()
+	must(t, send(r, 1))
+	after := r.on(t, badSector{r.disk().Crash(nil), lastSegment(t, r.disk()), 10})
+	must(t, send(after, 2))
+	if end := after.partition().LogEnd(); end != 3 {
+		t.Errorf("the log ends at %d", end)
+	}
+}
