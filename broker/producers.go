@@ -106,12 +106,15 @@ func (ps *producers) check(p *Partition, b batch.Batch) (offset int64, repeat bo
 	return 0, false, nil
 }
 
-// expect notes the refused first batch of an unknown producer, so that the
-// ones pipelined behind it cannot overtake its retry.
+// expect notes the refused batch of a producer whose next sequence number is
+// not known, so that the ones pipelined behind it cannot overtake its retry.
 func (ps *producers) expect(p *Partition, b batch.Batch) {
-	if key := (producerKey{p, b.ProducerID()}); key.id >= 0 && ps.table[key] == nil {
+	if key := (producerKey{p, b.ProducerID()}); key.id >= 0 && (ps.table[key] == nil || ps.table[key].incomplete) {
 		pr := ps.use(key)
-		pr.epoch, pr.next = b.ProducerEpoch(), b.BaseSequence()
+		if pr.epoch != b.ProducerEpoch() {
+			pr.count = 0
+		}
+		pr.epoch, pr.next, pr.incomplete = b.ProducerEpoch(), b.BaseSequence(), false
 	}
 }
 

@@ -94,6 +94,9 @@ func (b *Broker) loadSnapshot() error {
 			b.producers.doubt(func(in *Partition) bool { return in == p })
 		}
 	}
+	if b.opts.SyncInterval > 0 { // acknowledged batches may be gone, and will not be sent again
+		b.producers.doubt(func(*Partition) bool { return true })
+	}
 	return nil
 }
 

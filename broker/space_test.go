@@ -170,3 +170,25 @@ func TestPinsInManyPartitionsDoNotStopDropOldest(t *testing.T) {
 	}
 	spread(t, b, partitions, 70, 4000, func(int) {})
 }
+
+func TestAProducerGoesOnAfterSyncIntervalLostItsBatches(t *testing.T) {
+	b := brokertest.New(t, manual, func(o *broker.Options) { o.SyncInterval = time.Hour })
+	p := create(t, b, "t", 1)
+	wantProduced(t, b, p, produced(t, batch.None, 7, 0, 0, ""), 0)
+	must(t, b.Checkpoint(t.Context()))
+	wantProduced(t, b, p, produced(t, batch.None, 7, 0, 1, ""), 1)
+	b = b.Kill()
+	p = first(b, "t")
+	wantProduced(t, b, p, produced(t, batch.None, 7, 0, 0, ""), 0)
+
+	// A refused batch must still not be overtaken by the one behind it.
+	b.FS.SetCapacity(b.FS.Counters().Used)
+	_, err := produce(t, b, p, produced(t, batch.None, 7, 0, 2, string(incompressible[:50_000])))
+	wantErr(t, err, broker.ErrFull)
+	b.FS.SetCapacity(1 << 30)
+	_, err = produce(t, b, p, produced(t, batch.None, 7, 0, 3, ""))
+	wantErr(t, err, broker.ErrOutOfOrderSequence)
+
+	wantProduced(t, b, p, produced(t, batch.None, 7, 0, 2, ""), 1)
+	wantProduced(t, b, p, produced(t, batch.None, 7, 0, 3, ""), 2)
+}
