@@ -270,7 +270,7 @@ func (s *Store) writeLabels(changes map[string][]byte) error {
 	s.mu.Lock()
 	var logs []*Log
 	for _, l := range s.logs {
-		if changes[labelPrefix+l.folder] != nil {
+		if changes[labelPrefix+l.folder] != nil && !l.removed {
 			logs = append(logs, l)
 		}
 	}

@@ -80,6 +80,7 @@ func TestSeedsThatFoundFaults(t *testing.T) {
 	for seed, fault := range map[uint64]string{
 		79:  "GUIDs that a kill left unsynced counted as saved",
 		161: "the same, after a kill in mid-checkpoint",
+		562: "a half-removed topic failed every checkpoint",
 		916: "a nearly full journal was freed without saving GUIDs",
 		968: "a checkpoint on a full disk forgot a segment's removal",
 	} {
