@@ -74,7 +74,8 @@ smoke-armv6: dist/ferry-linux-armv6
 	$(TEST_ENV) go test -tags interop -count=1 $(ARGS) ./test/armv6
 
 bench: peers
-	$(TEST_ENV) go test -tags bench -count=1 -timeout 0 -p 1 -v -bench . $(ARGS) ./test/bench/...
+	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh nats
+	$(TEST_ENV) go test -tags bench -timeout 0 -p 1 -v -bench . -benchtime 1x ./test/bench/$(or $(SUITE),...) $(ARGS)
 
 clean:
 	rm -rf bin dist

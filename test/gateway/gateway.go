@@ -56,6 +56,16 @@ func New(t testing.TB, yaml string) *Gateway {
 // Start runs the gateway and waits for /healthz.
 func (g *Gateway) Start() {
 	g.t.Helper()
+	g.Launch()
+	g.Await("ferry to start", func() error {
+		_, err := g.get("/healthz")
+		return err
+	})
+}
+
+// Launch runs the gateway and does not wait for it.
+func (g *Gateway) Launch() {
+	g.t.Helper()
 	program := g.Program
 	if program == nil {
 		program = []string{Build(g.t)}
@@ -63,10 +73,6 @@ func (g *Gateway) Start() {
 	cmd := command(program[0], slices.Concat(program[1:], []string{"serve", "--config", g.ConfigFile}))
 	cmd.Env = append(cmd.Env, g.Env...)
 	g.process = peers.Spawn(g.t, cmd, &g.log)
-	g.Await("ferry to start", func() error {
-		_, err := g.get("/healthz")
-		return err
-	})
 }
 
 // Await waits until check returns nil, and fails at once if the gateway ends meanwhile.

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Fetches the peers of the interop tests into $FERRY_PEERS (by default .cache/ in the repository).
-# Usage: fetch.sh [kafka] [python] [node]     With no argument, all three, side by side.
+# Usage: fetch.sh [kafka] [python] [node] [nats]     With no argument, all but nats, which only benchmarks need.
 # A peer is fetched again only when the files in its folder here, or its runtime, have changed.
 set -euo pipefail
 
@@ -17,6 +17,10 @@ fetch_python() {
 fetch_node() {
   cp "$here/node/package.json" .
   npm install --no-audit --no-fund --no-package-lock --ignore-scripts --loglevel=error
+}
+
+fetch_nats() {
+  CGO_ENABLED=0 GOBIN=$PWD go install "$(cat "$here/nats/module.txt")"
 }
 
 fetch_kafka() {
@@ -64,7 +68,8 @@ runtime_of() {
     kafka) java -Xshare:auto -version 2>&1 ;;
     python) python3 --version ;;
     node) node --version ;;
-    *) echo "fetch.sh: no peer is called $1; choose from kafka, python and node" >&2; return 1 ;;
+    nats) go version ;;
+    *) echo "fetch.sh: no peer is called $1; choose from kafka, python, node and nats" >&2; return 1 ;;
   esac
 }
 

@@ -7,12 +7,15 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"strings"
 	"testing"
 
 	"github.com/coder/websocket"
 
 	"ferry/bridge/mqtt/mqtttest"
+	"ferry/bridge/mqtt/packet"
 	"ferry/internal/testcerts"
+	"ferry/test/bench/load"
 	"ferry/test/gateway"
 	"ferry/test/peers"
 )
@@ -42,9 +45,17 @@ func BenchmarkTransports(b *testing.B) {
 				return websocket.NetConn(b.Context(), ws, websocket.MessageBinary), nil
 			}
 			peakWith := func(prefix string, count int) float64 {
-				publishers := connectAll(b, dial, count, 4, func(id string) mqtttest.Hello { return plain(prefix + id) })
-				runAll(b, publishers, func(p *publisher) error { return p.run(1, func() bool { return p.sent < 4 }) })
-				return peakMiB(b, g.Pid())
+				for i := range count {
+					socket, err := dial()
+					if err != nil {
+						b.Fatal(err)
+					}
+					c := mqtttest.On(b, socket, packet.V311)
+					c.Connect(mqtttest.Hello{ID: fmt.Sprint(prefix, i)})
+					c.Publish(mqtttest.Message{Topic: "plant/pump/telemetry", Payload: strings.Repeat("0", 200), QoS: 1})
+					c.Expect("CONNACK", "PUBACK 1")
+				}
+				return load.PeakMiB(b, g.Pid())
 			}
 			before, after := peakWith("first-", 100), peakWith("", connections)
 			b.ReportMetric(0, "ns/op")
