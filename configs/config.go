@@ -44,6 +44,7 @@ type Config struct {
 	Topics          []Topic       `mapstructure:"topics"`
 	Routes          []Route       `mapstructure:"routes"`
 	Mirrors         []Mirror      `mapstructure:"mirrors"`
+	Cluster         Cluster       `mapstructure:"cluster"`
 
 	origins  map[string]string // by key: the line, variable or flag that gave it
 	warnings []string
@@ -59,11 +60,6 @@ type Node struct {
 type Log struct {
 	Level  string `mapstructure:"level" oneof:"debug,info,warn,error"`
 	Format string `mapstructure:"format" oneof:"text,json"`
-}
-
-// unbuilt names the keys that are reserved for features which this version lacks.
-var unbuilt = map[string]string{
-	"cluster": "clustering",
 }
 
 // Default returns the configuration of a gateway that is given no file, variable or flag.
@@ -106,13 +102,18 @@ func (c *Config) validate(r report) {
 	c.Kafka.validate(r.in("kafka"))
 	c.MQTT.validate(r.in("mqtt"))
 	c.HTTP.validate(r.in("http"))
+	c.validateCluster(r)
 	c.validateListeners(r)
 	c.TLS.validate(r.in("tls"))
 	c.Auth.validate(r.in("auth"), c.TLS.ClientCAFile != "")
 	c.Storage.validate(r.in("storage"))
 	c.Dedup.validate(r.in("dedup"))
 	c.TopicDefaults.validate(r.in("topic_defaults"))
+	c.validateReplication(r.in("topic_defaults"), &c.TopicDefaults)
 	validateTopics(r.in("topics"), c.Topics)
+	for i := range c.Topics {
+		c.validateReplication(r.in("topics").at(i), &c.Topics[i].TopicSettings)
+	}
 	validateRoutes(r.in("routes"), c.Routes, c.Topics)
 	validateMirrors(r.in("mirrors"), c.Mirrors)
 }

@@ -81,26 +81,28 @@ func (t *ClientTLS) validate(r report) {
 	}
 }
 
-// resolvePassword moves what the file holds, less its line ending, into the password.
-func resolvePassword(r report, password, file *string) {
+func resolvePassword(r report, password, file *string) { resolveSecret(r, "password", password, file) }
+
+// resolveSecret moves what the file of key_file holds, less its line ending, into the value of key.
+func resolveSecret(r report, key string, secret, file *string) {
 	if *file == "" {
 		return
 	}
-	if *password != "" {
-		r.add("password_file", *file, "is given together with password; keep one of them")
+	if *secret != "" {
+		r.add(key+"_file", *file, "is given together with %s; keep one of them", key)
 		return
 	}
 	data, err := readFile(*file)
 	if err != nil {
-		r.add("password_file", *file, "%v", err)
+		r.add(key+"_file", *file, "%v", err)
 		return
 	}
 	text := strings.TrimRight(strings.TrimPrefix(string(data), "\ufeff"), "\r\n")
 	if text == "" || strings.ContainsAny(text, "\r\n") {
-		r.add("password_file", *file, "must hold one line: the password")
+		r.add(key+"_file", *file, "must hold one line: the %s", key)
 		return
 	}
-	*password, *file = text, ""
+	*secret, *file = text, ""
 }
 
 // readFile reads a small file. Its errors continue a sentence that begins with the file's name.

@@ -59,10 +59,6 @@ func (d *decoder) collectSection(t table, prefix string, n *node) {
 
 func (d *decoder) unknownKey(t table, prefix string, f field) {
 	at := printable(t.at + prefix + shorten(f.key))
-	if feature := unbuiltFeature(strings.ToLower(at), "."); feature != "" {
-		d.fail(at, f.value, "", "%s is not built yet; remove this key", feature)
-		return
-	}
 	siblings := childrenOf(t.keys, prefix)
 	if meant := closest(f.key, siblings); meant != "" {
 		d.failed = append(d.failed, t.at+prefix+meant)
@@ -74,16 +70,6 @@ func (d *decoder) unknownKey(t table, prefix string, f field) {
 		return
 	}
 	d.fail(at, f.value, "", "unknown key; the keys here are %s", strings.Join(siblings, ", "))
-}
-
-// unbuiltFeature names the missing feature that a key, with the given separator, belongs to.
-func unbuiltFeature(name, separator string) string {
-	for reserved, feature := range unbuilt {
-		if strings.HasPrefix(name+separator, strings.ReplaceAll(reserved, ".", separator)+separator) {
-			return feature
-		}
-	}
-	return ""
 }
 
 // keysNamed finds the keys, outside lists, that have this name or lie in a section of this name.

@@ -77,3 +77,5 @@ dedup:
 #    rate_limit: 20kB                 # a second
 #    daily_budget: 50MB
 #    priority: [alarms]
+
+# For two or three gateways that replicate each other, see cluster.yaml.

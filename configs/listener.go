@@ -141,6 +141,11 @@ func (c *Config) validateListeners(r report) {
 			taken = append(taken, bound{a, entry.key})
 		}
 	}
+	if a, err := parseAddress(c.Cluster.Listen); err == nil {
+		if other := slices.IndexFunc(taken, func(b bound) bool { return collide(a, b.address) }); other >= 0 {
+			r.add("cluster", c.Cluster.Listen, "uses the same port as %s; give the traffic between nodes its own", taken[other].key)
+		}
+	}
 }
 
 func collide(a, b address) bool {

@@ -210,7 +210,7 @@ func TestUnknownVariables(t *testing.T) {
 		"FERRY_SERVICE_HOST":      "warning: FERRY_SERVICE_HOST names no configuration key and is ignored",
 		"FERRY_CLUSTER_PORT":      "warning: FERRY_CLUSTER_PORT names no configuration key and is ignored",
 		"FERRY_STORAGE_MAXBYTES":  "FERRY_STORAGE_MAXBYTES: unknown variable; did you mean FERRY_STORAGE_MAX_BYTES?",
-		"FERRY_CLUSTER_SECRET":    "FERRY_CLUSTER_SECRET: clustering is not built yet; unset this variable",
+		"FERRY_CLUSTER_SECRET":    "FERRY_CLUSTER_SECRET: cluster.nodes: is missing; list every node with its id and address, or remove the cluster keys",
 		"FERRY_MIRRORS_0_BROKERS": "FERRY_MIRRORS_0_BROKERS: a variable cannot set part of a list; give all of it in FERRY_MIRRORS, as YAML or JSON",
 		"FERRY_STORAGE_WHEN_FULL": `FERRY_STORAGE_WHEN_FULL: storage.when_full: "x" is not known; use one of reject, drop_oldest`,
 	} {

@@ -28,7 +28,6 @@ func TestEachMistakeIsReportedOnceWithItsCure(t *testing.T) {
 		{"auth: {users: [{name: a, password: x, allow: {kafka: {read: '{name}'}}}]}", "the only one is {user}"},
 		{"auth: {users: [{name: anonymous}]}", "they are not let in"},
 		{"auth: {allow_anonymous: true, users: [{name: a, password: x}]}", "there is no such user"},
-		{"cluster:", "cluster: clustering is not built yet"},
 		{"storage:", "storage: has no value"},
 		{"log: debug", `log: "debug" is given where keys are expected`},
 		{"log: {level: inof}", `did you mean "info"?`},

@@ -38,6 +38,14 @@ func (s *TopicSettings) PartitionCount() int32 {
 	return *s.Partitions
 }
 
+// Replicas returns the replication factor: -1 for auto, or 0 if none is given.
+func (s *TopicSettings) Replicas() int32 {
+	if s.ReplicationFactor == nil {
+		return 0
+	}
+	return *s.ReplicationFactor
+}
+
 // Settings returns the settings that are given, under Kafka's names.
 func (s *TopicSettings) Settings() map[string]string {
 	settings := map[string]string{}
@@ -87,12 +95,6 @@ func validateTopics(r report, topics []Topic) {
 func (s *TopicSettings) validate(r report) {
 	if s.Partitions != nil && *s.Partitions < 1 {
 		r.add("partitions", *s.Partitions, "is too few; use 1 or more")
-	}
-	if n := s.ReplicationFactor; n != nil && *n != 1 && *n != unlimited {
-		r.add("replication_factor", *n, "is not possible on one node; use 1 or auto")
-	}
-	if n := s.MinInsyncReplicas; n != nil && *n != 1 {
-		r.add("min_insync_replicas", *n, "is not possible on one node; use 1")
 	}
 	if d := s.Retention; d != nil && *d != unlimited && *d < time.Millisecond {
 		r.add("retention", *d, "would delete records at once; give a time such as 7d, or forever")

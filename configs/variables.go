@@ -40,9 +40,6 @@ func (d *decoder) checkVariables(keys []key) (warnings []string) {
 }
 
 func adviseOnVariable(name string, known []string, keys []key) string {
-	if feature := unbuiltFeature(strings.ToLower(name), "_"); feature != "" {
-		return feature + " is not built yet; unset this variable"
-	}
 	for _, k := range keys {
 		if k.typ.Kind() == reflect.Slice && strings.HasPrefix(variablePrefix+name, k.variable()+"_") {
 			return fmt.Sprintf("a variable cannot set part of a list; give all of it in %s, as YAML or JSON", k.variable())
