@@ -155,6 +155,37 @@ func TestFailuresAreThrottledByAddressAndUser(t *testing.T) {
 	})
 }
 
+func TestGuessesCannotQueueBehindASlowCheck(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := guard(t, users)
+		var checked atomic.Int64
+		var guessers sync.WaitGroup
+		for range 1000 {
+			guessers.Go(func() {
+				_, _ = g.attempt(t.Context(), client, "plain", func(*secret) (bool, error) {
+					checked.Add(1)
+					return false, g.work.do(t.Context(), func() { time.Sleep(20 * time.Millisecond) })
+				})
+			})
+		}
+		guessers.Wait()
+		if n, most := checked.Load(), int64((failureBurst+maxThrottleWait)/failureCost)+1; n > most {
+			t.Errorf("%d guesses were checked, want at most %d", n, most)
+		}
+	})
+}
+
+func TestRightPasswordsAreNeverThrottled(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g, began := guard(t, users), time.Now()
+		for range 1000 {
+			if _, err := g.Password(t.Context(), client, "a=b,c", []byte("s3cret")); err != nil || time.Since(began) > 0 {
+				t.Fatalf("after %v: %v", time.Since(began), err)
+			}
+		}
+	})
+}
+
 func TestCostlyWorkTakesHalfOfOneCore(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w, began := newWorker(), time.Now()

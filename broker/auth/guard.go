@@ -130,7 +130,7 @@ const failureDelay = time.Second
 // attempt runs check, if the user has a secret, under the throttle.
 func (g *Guard) attempt(ctx context.Context, remote, name string, check func(*secret) (bool, error)) (*Identity, error) {
 	bucket := g.throttle.bucket(remote, name)
-	if err := g.throttle.wait(ctx, bucket); err != nil {
+	if err := g.throttle.take(ctx, bucket); err != nil {
 		g.throttled.Add(1)
 		return nil, err
 	}
@@ -140,10 +140,10 @@ func (g *Guard) attempt(ctx context.Context, remote, name string, check func(*se
 		if ok, err := check(u.secret); err != nil {
 			return nil, err
 		} else if ok {
+			g.throttle.refund(bucket)
 			return g.Identity(name), nil
 		}
 	}
-	g.throttle.charge(bucket)
 	g.failures.Add(1)
 	if u == nil {
 		name = "(no such user)" // it may be a password in the wrong field

@@ -18,7 +18,6 @@ const (
 	failureCost     = 100 * time.Millisecond // ten failures a second
 	failureBurst    = 20 * failureCost
 	maxThrottleWait = 3 * time.Second
-	maxDebt         = time.Minute
 	throttleBuckets = 4096
 )
 
@@ -48,16 +47,18 @@ func (t *throttle) bucket(remote, name string) int {
 	return int(maphash.Comparable(t.seed, key) % throttleBuckets)
 }
 
-// wait returns once the bucket allows an attempt.
-func (t *throttle) wait(ctx context.Context, bucket int) error {
+// take returns once the bucket allows an attempt, which it counts as a failure until refund.
+// Counted afterwards, any number of slow checks could begin together.
+func (t *throttle) take(ctx context.Context, bucket int) error {
 	for deadline := time.Since(t.epoch) + maxThrottleWait; ; {
 		t.mu.Lock()
-		allowed := t.paid[bucket] - failureBurst
-		t.mu.Unlock()
-		now := time.Since(t.epoch)
+		now, allowed := time.Since(t.epoch), t.paid[bucket]-failureBurst
 		if allowed <= now {
+			t.paid[bucket] = max(t.paid[bucket], now) + failureCost
+			t.mu.Unlock()
 			return nil
 		}
+		t.mu.Unlock()
 		if err := sleep(ctx, min(allowed, deadline)-now); err != nil {
 			return err
 		}
@@ -67,11 +68,10 @@ func (t *throttle) wait(ctx context.Context, bucket int) error {
 	}
 }
 
-func (t *throttle) charge(bucket int) {
+func (t *throttle) refund(bucket int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	now := time.Since(t.epoch)
-	t.paid[bucket] = min(max(t.paid[bucket], now)+failureCost, now+maxDebt)
+	t.paid[bucket] -= failureCost
 }
 
 // worker runs key derivations and signatures one at a time, resting as long as
