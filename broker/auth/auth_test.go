@@ -297,6 +297,25 @@ func TestCertificates(t *testing.T) {
 	}
 }
 
+func TestAnAbandonedHandshakeDoesNotWaitForTheKey(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ours := testcerts.New(t)
+		g, err := New(users, ours.Server(), nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		<-g.work.turn
+		near, far := net.Pipe()
+		go func() { _ = tls.Client(far, ours.Client("")).Handshake() }()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		began := time.Now()
+		if err := tls.Server(near, g.TLS()).HandshakeContext(ctx); err == nil || time.Since(began) != time.Second {
+			t.Errorf("after %v: %v", time.Since(began), err)
+		}
+	})
+}
+
 // FuzzSASL holds that nothing but the password lets a client in, and that no hash is misread.
 func FuzzSASL(f *testing.F) {
 	f.Add(uint8(0), "\x00plain\x00guess", "")

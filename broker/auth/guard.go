@@ -80,7 +80,7 @@ func (g *Guard) Reload(auth configs.Auth, files configs.TLS) error {
 		return errors.New("tls: the certificate is in use; restart Ferry to do without it")
 	}
 	if server != nil {
-		g.tls.Store(g.paced(server))
+		g.tls.Store(server)
 	}
 	g.roster.Store(next)
 	return nil

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto"
 	"crypto/tls"
+	"errors"
 	"io"
 	"time"
 )
@@ -11,31 +12,34 @@ import (
 // signPatience bounds a handshake's wait for its turn. Its client has given up by then.
 const signPatience = 10 * time.Second
 
-// TLS returns the configuration for a listener. Each handshake uses the
-// certificates of that moment.
+// TLS returns the configuration for a listener. Each handshake uses the certificates
+// of that moment, and takes turns with the others at the private key, its costly part.
+// It gives up its turn when the context of HandshakeContext ends.
 func (g *Guard) TLS() *tls.Config {
-	return &tls.Config{
-		MinVersion:         tls.VersionTLS12,
-		GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return g.tls.Load(), nil },
-	}
+	return &tls.Config{MinVersion: tls.VersionTLS12, GetConfigForClient: g.configFor}
 }
 
-// paced makes handshakes take turns at the private key, their costly part.
-func (g *Guard) paced(config *tls.Config) *tls.Config {
-	certificate := &config.Certificates[0]
-	if signer, ok := certificate.PrivateKey.(crypto.Signer); ok {
-		certificate.PrivateKey = pacedSigner{signer, g.work}
+func (g *Guard) configFor(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+	config := g.tls.Load().Clone()
+	if config == nil {
+		return nil, errors.New("the gateway has no certificate")
 	}
-	return config
+	certificate := config.Certificates[0]
+	if signer, ok := certificate.PrivateKey.(crypto.Signer); ok {
+		certificate.PrivateKey = pacedSigner{signer, g.work, hello.Context()}
+	}
+	config.Certificates = []tls.Certificate{certificate}
+	return config, nil
 }
 
 type pacedSigner struct {
 	crypto.Signer
-	work worker
+	work      worker
+	handshake context.Context
 }
 
 func (s pacedSigner) Sign(random io.Reader, digest []byte, opts crypto.SignerOpts) (signature []byte, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), signPatience)
+	ctx, cancel := context.WithTimeout(s.handshake, signPatience)
 	defer cancel()
 	if late := s.work.do(ctx, func() { signature, err = s.Signer.Sign(random, digest, opts) }); late != nil {
 		return nil, late
