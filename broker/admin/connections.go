@@ -9,7 +9,11 @@ import (
 	"sync"
 )
 
-const maxConnections = 32
+const (
+	maxConnections = 32
+	// maxBusy leaves places that give way even when admins do not read their answers.
+	maxBusy = maxConnections * 3 / 4
+)
 
 // connections bounds the open connections of all listeners. At the bound the one that has waited longest
 // without an admin's request gives way, so that neither silent clients nor wrong passwords can lock out a
@@ -54,11 +58,11 @@ func cut(conn net.Conn) {
 	_ = conn.Close()
 }
 
-// admit keeps a connection from giving way until its request is answered.
+// admit keeps a connection from giving way until its request is answered, unless many are kept already.
 func (c *connections) admit(conn net.Conn) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if remove(&c.waiting, conn) {
+	if len(c.busy) < maxBusy && remove(&c.waiting, conn) {
 		c.busy = append(c.busy, conn)
 	}
 }

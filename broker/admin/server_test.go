@@ -157,3 +157,25 @@ func TestSilentClientsGiveWayToAHealthCheck(t *testing.T) {
 		t.Errorf("the oldest connection was not closed: %v", err)
 	}
 }
+
+func TestUnfinishedAnswersDoNotLockOutAHealthCheck(t *testing.T) {
+	s, address := start(t)
+	s.SetReady(true)
+	began := make(chan struct{})
+	s.Handle("GET /stuck", http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		began <- struct{}{}
+		<-r.Context().Done()
+	}))
+	for range maxConnections {
+		conn, err := net.Dial("tcp", address)
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer conn.Close()
+		_, _ = io.WriteString(conn, "GET /stuck HTTP/1.1\r\nHost: localhost\r\n\r\n")
+		<-began
+	}
+	if code, _ := call(t, "GET", address, "/healthz", ""); code != http.StatusOK {
+		t.Errorf("status %d", code)
+	}
+}
