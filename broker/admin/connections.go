@@ -2,7 +2,6 @@ package admin
 
 import (
 	"context"
-	"crypto/tls"
 	"net"
 	"net/http"
 	"slices"
@@ -26,6 +25,9 @@ type connections struct {
 
 func (c *connections) track(conn net.Conn, state http.ConnState) {
 	if state == http.StateActive {
+		if m := meterOf(conn); m != nil {
+			m.greeted.Store(true)
+		}
 		return
 	}
 	c.mu.Lock()
@@ -52,8 +54,8 @@ func (c *connections) closeWaiting() {
 
 // cut closes a connection without TLS's farewell, which could block.
 func cut(conn net.Conn) {
-	if secure, ok := conn.(*tls.Conn); ok {
-		conn = secure.NetConn()
+	if m := meterOf(conn); m != nil {
+		conn = m
 	}
 	_ = conn.Close()
 }
@@ -70,6 +72,9 @@ func (c *connections) admit(conn net.Conn) {
 type connKey struct{}
 
 func withConn(ctx context.Context, conn net.Conn) context.Context {
+	if m := meterOf(conn); m != nil {
+		ctx, m.abandon = context.WithCancel(ctx)
+	}
 	return context.WithValue(ctx, connKey{}, conn)
 }
 

@@ -83,7 +83,7 @@ func (s *Server) Serve(listener net.Listener) {
 	defer s.mu.Unlock()
 	s.servers = append(s.servers, server)
 	s.serving.Go(func() {
-		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
+		if err := server.Serve(meteredListener{listener, s.users.TLS()}); !errors.Is(err, http.ErrServerClosed) {
 			s.log.Error("the HTTP listener stopped", "address", listener.Addr().String(), "error", err)
 		}
 	})
