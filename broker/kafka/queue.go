@@ -18,6 +18,11 @@ const (
 	// senderGrace is disconnected, one in every evictionInterval.
 	senderGrace      = 2 * time.Second
 	evictionInterval = 200 * time.Millisecond
+	// A long line cannot give each its grace in turn. When more than crowd wait, a sender goes
+	// once over silentLooks looks in a row have found less than leastProgress new bytes.
+	crowd         = 16
+	silentLooks   = 2
+	leastProgress = 128
 )
 
 var errEvicted = errors.New("the client was sending too slowly while others waited for memory")
@@ -36,12 +41,16 @@ type queue struct {
 	mu           sync.Mutex
 	senders      map[*socket]transfer
 	lastEviction time.Time
+	lastLook     time.Time
 }
 
 // transfer marks where a socket was when it began to fill a lease.
 type transfer struct {
 	began    time.Time
 	received int64
+	// seen is where it was at the latest look, and silent how many looks have found it there.
+	seen   int64
+	silent int
 }
 
 func newQueue(budget *broker.Budget, maxBatch int) *queue {
@@ -93,6 +102,9 @@ func (q *queue) await(ctx context.Context, cost int) error {
 		case err := <-admitted:
 			return err
 		case <-tick.C:
+			if q.waiting.Load() > crowd {
+				q.evictSilent()
+			}
 			q.evictSlowest()
 		}
 	}
@@ -101,7 +113,7 @@ func (q *queue) await(ctx context.Context, cost int) error {
 // whileReceiving runs a read that holds memory at the client's pace.
 func (q *queue) whileReceiving(s *socket, read func()) {
 	q.mu.Lock()
-	q.senders[s] = transfer{time.Now(), s.received.Load()}
+	q.senders[s] = transfer{began: time.Now(), received: s.received.Load(), seen: s.received.Load()}
 	q.mu.Unlock()
 	defer func() {
 		q.mu.Lock()
@@ -129,6 +141,27 @@ func (q *queue) evictSlowest() {
 		q.lastEviction = time.Now()
 		delete(q.senders, slowest)
 		_ = slowest.cut(errEvicted)
+	}
+}
+
+// evictSilent counts looks instead of time, so that a pause of the gateway's own is held against nobody.
+func (q *queue) evictSilent() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if time.Since(q.lastLook) < evictionInterval/2 {
+		return
+	}
+	q.lastLook = time.Now()
+	for s, t := range q.senders {
+		if received := s.received.Load(); received-t.seen >= leastProgress {
+			t.seen, t.silent = received, 0
+		} else {
+			t.silent++
+		}
+		if q.senders[s] = t; t.silent > silentLooks {
+			delete(q.senders, s)
+			_ = s.cut(errEvicted)
+		}
 	}
 }
 
