@@ -224,7 +224,7 @@ func dropMessage(reason packet.Reason) string {
 	case packet.BadCredentials, packet.NotAuthorized:
 		return "an MQTT client was not authorized"
 	case packet.ServerBusy:
-		return "an MQTT client was turned away before it had signed in"
+		return "an MQTT client was turned away because the gateway was busy"
 	default:
 		return "an MQTT client was refused or broke the protocol"
 	}

@@ -244,50 +244,6 @@ func (c *conn) readStream() error {
 	return c.handle(w, append(append(w.buffer[:0], c.in.carry...), c.in.buffer[:n]...))
 }
 
-// readLarge reserves memory for a whole packet and reads the rest of it into the carry.
-func (c *conn) readLarge(size int) error {
-	if c.session == nil {
-		return packet.Errorf(packet.ServerBusy, "too many large CONNECTs are under way")
-	}
-	if err := c.reserve(size); err != nil {
-		return err
-	}
-	whole := make([]byte, size)
-	filled := copy(whole, c.in.carry)
-	c.keep(nil)
-	c.in.carry, c.in.reserved = whole, size
-	c.deadline.Store(int64(c.server.clock.Mono() + packetTimeout + time.Duration(size/slowestLink)*time.Second))
-	for filled < size {
-		if err := c.beforeRead(); err != nil {
-			return err
-		}
-		n, err := c.stream.Read(whole[filled:])
-		if filled += n; err != nil && filled < size {
-			return err
-		}
-	}
-	c.markBusy()
-	return nil
-}
-
-func (c *conn) reserve(size int) error {
-	large, budget := c.server.large, c.server.broker.Budget()
-	ctx, cancel := c.waitContext()
-	defer cancel()
-	if !large.TryAcquire(int64(size)) {
-		if err := large.Acquire(ctx, int64(size)); err != nil {
-			return err
-		}
-	}
-	if !budget.TryReserve(size) {
-		if err := budget.Reserve(ctx, size); err != nil {
-			large.Release(int64(size))
-			return err
-		}
-	}
-	return nil
-}
-
 // resume waits out whatever ended a worker's turn. It returns an error if the connection is over.
 func (c *conn) resume(err error) error {
 	if errors.Is(err, errAgain) {

@@ -58,7 +58,8 @@ type Server struct {
 	queued   quota // messages on their way to connected subscribers
 	tables   quota // subscriptions, wills and topic aliases
 	// large keeps held connections from taking the whole budget, which the mirror needs to make room.
-	large *semaphore.Weighted
+	large        *semaphore.Weighted
+	largeWaiting atomic.Int32
 
 	// writes is held while stored MQTT state changes, so that memory and the
 	// journal see changes in one order. Plain ingest never takes it.
