@@ -2,9 +2,11 @@ package kafka_test
 
 import (
 	"bytes"
+	"crypto/rand"
 	"encoding/binary"
 	"log/slog"
 	"net"
+	"slices"
 	"testing"
 	"time"
 
@@ -12,7 +14,9 @@ import (
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"ferry/broker"
+	"ferry/broker/auth"
 	kt "ferry/broker/kafka/kafkatest"
+	"ferry/configs"
 )
 
 // replay is a connection whose client sends fixed bytes and then hangs up.
@@ -84,4 +88,32 @@ func checkAnswer(t *testing.T, request, response []byte) {
 			same(t, "partition", resp.Topics[i].Partitions[j].Partition, p.Partition)
 		}
 	}
+}
+
+// FuzzStranger sends anything at all to a listener with users. It must change nothing and keep no memory.
+func FuzzStranger(f *testing.F) {
+	for version := range int16(2) {
+		handshake := kt.Frame(&kmsg.SASLHandshakeRequest{Version: version, Mechanism: "SCRAM-SHA-256"}, 1)
+		token := []byte("n,,n=line1,r=abc")
+		f.Add(slices.Concat(handshake, kbin.AppendBytes(nil, token)))
+		f.Add(slices.Concat(handshake, kt.Frame(&kmsg.SASLAuthenticateRequest{Version: 2, SASLAuthBytes: token}, 2)))
+	}
+	f.Add(slices.Concat(kt.Frame(&kmsg.ApiVersionsRequest{Version: 3}, 1), kt.Frame(kt.CreateTopic("t", 1), 2)))
+	quiet := slog.New(slog.DiscardHandler)
+	guard, err := auth.New(configs.Auth{Users: []configs.User{{Name: "line1", Password: rand.Text()}}}, configs.TLS{}, nil)
+	if err != nil {
+		f.Fatal(err)
+	}
+	s := kt.Start(f, func(c *kt.Config) {
+		c.Kafka.Logger, c.Kafka.Guard = quiet, guard
+		c.Broker = func(o *broker.Options) { o.Logger = quiet }
+	})
+	f.Fuzz(func(t *testing.T, sent []byte) {
+		s.Kafka.ServeConn(&replay{sent: bytes.NewReader(sent)})
+		budget := s.Broker.Budget()
+		if status := s.Kafka.Status(); status.Panics > 0 || len(s.Broker.Topics()) > 0 || !budget.TryReserve(budget.Size()) {
+			t.Fatalf("status: %+v", status)
+		}
+		budget.Release(budget.Size())
+	})
 }
