@@ -42,6 +42,7 @@ func (c *conn) identify(request *packet.Connect) error {
 	if !c.server.admission.settle(c) {
 		return errGaveWay
 	}
+	c.metered.releaseBuffers()
 	return nil
 }
 

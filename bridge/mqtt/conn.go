@@ -171,6 +171,7 @@ func (c *conn) watch(now time.Duration) {
 func (c *conn) finish(err error) {
 	s := c.server
 	defer s.forget(c)
+	defer c.metered.releaseBuffers()
 	c.mu.Lock()
 	if c.cause == nil {
 		c.cause = err // so that no later stop moves the deadlines set below

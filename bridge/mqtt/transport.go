@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"ferry/bridge/mqtt/packet"
+	"ferry/broker/auth"
 )
 
 // endpoint is what one listener puts between the socket and MQTT.
@@ -36,11 +37,16 @@ var errLongHandshake = errors.New("the handshake is too long")
 type meteredSocket struct {
 	net.Conn
 	allowance int // negative once the handshake is over
+	spent     int // of the allowance
+	buffers   auth.Buffers
 	waiting   atomic.Bool
 	slowTicks int // belongs to the watch
 }
 
 func (m *meteredSocket) Read(p []byte) (int, error) {
+	if err := m.buffers.Note(len(p), m.spent); err != nil {
+		return 0, packet.Errorf(packet.ServerBusy, "%v", err)
+	}
 	switch {
 	case m.allowance < 0:
 		return m.Conn.Read(p)
@@ -51,7 +57,15 @@ func (m *meteredSocket) Read(p []byte) (int, error) {
 	n, err := m.Conn.Read(p[:min(len(p), m.allowance)])
 	m.waiting.Store(false)
 	m.allowance -= n
+	m.spent += n
 	return n, err
+}
+
+// releaseBuffers is for when the client has signed in or gone.
+func (m *meteredSocket) releaseBuffers() {
+	if m != nil {
+		m.buffers.Release()
+	}
 }
 
 // watchHandshake ends a handshake whose client dawdles while others wait for a turn.
@@ -83,6 +97,7 @@ func (c *conn) handshake() error {
 	_ = c.socket.SetWriteDeadline(time.Now().Add(connectTimeout))
 	var carrier net.Conn = c.metered
 	if config := c.endpoint.tls; config != nil {
+		c.metered.buffers = s.guard.Buffers()
 		c.tls = tls.Server(carrier, config)
 		if err := c.tls.Handshake(); errors.Is(err, io.EOF) {
 			return err

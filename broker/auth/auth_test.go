@@ -316,6 +316,32 @@ func TestAnAbandonedHandshakeDoesNotWaitForTheKey(t *testing.T) {
 	})
 }
 
+func TestStrangersShareABoundOnTLSBuffers(t *testing.T) {
+	const record = 32 << 10
+	g := Open()
+	hoarders := make([]Buffers, maxStrangerBuffers/record)
+	for i := range hoarders {
+		hoarders[i] = g.Buffers()
+		if err := errors.Join(hoarders[i].Note(record, 0), hoarders[i].Note(record/2, 0)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	late, ordinary := g.Buffers(), g.Buffers()
+	if late.Note(record, 0) == nil || late.Note(0, record) == nil {
+		t.Error("the bound was passed")
+	}
+	if err := ordinary.Note(4<<10, 5<<10); err != nil {
+		t.Errorf("an ordinary handshake: %v", err)
+	}
+	for i := range hoarders {
+		hoarders[i].Release()
+		hoarders[i].Release()
+	}
+	if err := hoarders[0].Note(100*record, 0); err != nil || g.strangerBuffers.Load() != 0 {
+		t.Errorf("after signing in: %v, with %d bytes still counted", err, g.strangerBuffers.Load())
+	}
+}
+
 // FuzzSASL holds that nothing but the password lets a client in, and that no hash is misread.
 func FuzzSASL(f *testing.F) {
 	f.Add(uint8(0), "\x00plain\x00guess", "")

@@ -30,6 +30,8 @@ type Guard struct {
 	throttle *throttle
 	work     worker
 
+	strangerBuffers atomic.Int64 // see Buffers
+
 	failures, throttled, denials atomic.Int64
 	lastLogged                   atomic.Int64
 }

@@ -74,6 +74,7 @@ func (c *conn) host() string {
 
 func (c *conn) serve() {
 	defer c.forgetStranger()
+	defer c.socket.under.releaseBuffers()
 	err := c.guarded(c.serveRequests)
 	c.lease.release()
 	if c.acks.flush() {

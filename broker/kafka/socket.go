@@ -50,7 +50,7 @@ func newSocket(nc net.Conn, opts *Options) *socket {
 	s := &socket{Conn: nc, idleTimeout: opts.IdleTimeout, stallTimeout: opts.RequestTimeout}
 	if secure, ok := nc.(*tls.Conn); ok { // Its handshake has not run, so it can be layered anew.
 		nc = secure.NetConn()
-		s.under = &underTLS{Conn: nc, handshakeLeft: maxHandshake}
+		s.under = &underTLS{Conn: nc, handshakeLeft: maxHandshake, buffers: opts.Guard.Buffers()}
 		s.Conn = tls.Server(s.under, opts.Guard.TLS())
 	}
 	limitUnsent(nc)

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net"
 	"os"
+
+	"ferry/broker/auth"
 )
 
 const (
@@ -22,11 +24,16 @@ type underTLS struct {
 	net.Conn
 	// handshakeLeft is negative once the handshake is over.
 	handshakeLeft int
+	handshakeRead int
+	buffers       auth.Buffers
 	sparing       bool
 	spared        []byte
 }
 
 func (u *underTLS) Read(p []byte) (int, error) {
+	if err := u.buffers.Note(len(p), u.handshakeRead); err != nil {
+		return 0, err
+	}
 	switch {
 	case u.handshakeLeft < 0:
 		return u.Conn.Read(p)
@@ -35,7 +42,15 @@ func (u *underTLS) Read(p []byte) (int, error) {
 	}
 	n, err := u.Conn.Read(p[:min(len(p), u.handshakeLeft)])
 	u.handshakeLeft -= n
+	u.handshakeRead += n
 	return n, err
+}
+
+// releaseBuffers is for when the client has signed in or gone.
+func (u *underTLS) releaseBuffers() {
+	if u != nil {
+		u.buffers.Release()
+	}
 }
 
 func (u *underTLS) Write(p []byte) (n int, err error) {
