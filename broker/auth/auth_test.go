@@ -175,6 +175,27 @@ func TestGuessesCannotQueueBehindASlowCheck(t *testing.T) {
 	})
 }
 
+func TestFewFailuresAreKeptWaiting(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g := guard(t, users)
+		var waiting atomic.Int64
+		var guessers sync.WaitGroup
+		for i := range 4 * maxDelayed {
+			waiting.Add(1)
+			guessers.Go(func() {
+				defer waiting.Add(-1)
+				if id, err := g.Password(t.Context(), client, fmt.Sprint("nobody", i%40), []byte("guess")); id != nil || err == nil {
+					t.Errorf("a guess gave %v, %v", id, err)
+				}
+			})
+		}
+		if synctest.Wait(); waiting.Load() != maxDelayed {
+			t.Errorf("%d are waiting", waiting.Load())
+		}
+		guessers.Wait()
+	})
+}
+
 func TestRightPasswordsAreNeverThrottled(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g, began := guard(t, users), time.Now()

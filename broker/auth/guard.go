@@ -151,7 +151,7 @@ func (g *Guard) attempt(ctx context.Context, remote, name string, check func(*se
 		name = "(no such user)" // it may be a password in the wrong field
 	}
 	g.warn("a client gave wrong credentials", "client", remote, "user", name, "failures_so_far", g.failures.Load())
-	if err := sleep(ctx, time.Until(told)); err != nil {
+	if err := g.throttle.delay(ctx, time.Until(told)); err != nil {
 		return nil, err
 	}
 	return nil, ErrDenied

@@ -6,6 +6,7 @@ import (
 	"hash/maphash"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -19,13 +20,16 @@ const (
 	failureBurst    = 20 * failureCost
 	maxThrottleWait = 3 * time.Second
 	throttleBuckets = 4096
+	// maxDelayed bounds the attempts that are kept waiting, as each keeps a goroutine and a connection.
+	maxDelayed = 256
 )
 
 // throttle limits failures for each address and user. The table is fixed, so
 // no flood of names can make it grow or forget.
 type throttle struct {
-	seed  maphash.Seed
-	epoch time.Time
+	seed    maphash.Seed
+	epoch   time.Time
+	delayed atomic.Int32
 
 	mu   sync.Mutex
 	paid [throttleBuckets]time.Duration // when each bucket's failures will have been paid off
@@ -59,13 +63,22 @@ func (t *throttle) take(ctx context.Context, bucket int) error {
 			return nil
 		}
 		t.mu.Unlock()
-		if err := sleep(ctx, min(allowed, deadline)-now); err != nil {
+		if err := t.delay(ctx, min(allowed, deadline)-now); err != nil {
 			return err
 		}
 		if allowed > deadline {
 			return ErrThrottled
 		}
 	}
+}
+
+// delay sleeps, or gives ErrThrottled at once if many do already.
+func (t *throttle) delay(ctx context.Context, d time.Duration) error {
+	defer t.delayed.Add(-1)
+	if t.delayed.Add(1) > maxDelayed {
+		return ErrThrottled
+	}
+	return sleep(ctx, d)
 }
 
 func (t *throttle) refund(bucket int) {
