@@ -20,7 +20,7 @@ const (
 	evictionInterval = 200 * time.Millisecond
 	// A long line cannot give each its grace in turn. When more than crowd wait, a sender goes
 	// once over silentLooks looks in a row have found less than leastProgress new bytes.
-	crowd         = 16
+	crowd         = 4
 	silentLooks   = 2
 	leastProgress = 128
 )
