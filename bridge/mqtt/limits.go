@@ -35,6 +35,10 @@ const (
 	socketSendBuffer       = 128 << 10
 	// smallShare is the memory that any connection may use however short it is.
 	smallShare = 1 << 10
+	// tlsWriteSize is the plaintext of one TLS record, whose buffer a blocked write keeps.
+	tlsWriteSize = 4 << 10
+	// maxLingering is how many closing connections may wait for their clients to hang up.
+	maxLingering = 256
 	// maxReplyBacklog is how many bytes of replies may wait before reading stops.
 	maxReplyBacklog = 4 << 10
 )

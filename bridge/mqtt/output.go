@@ -229,7 +229,11 @@ func (c *conn) writeLater(data []byte, tail *message) {
 }
 
 func (c *conn) writeBlocking(data []byte) error {
-	for chunk := range slices.Chunk(data, writeBufferSize) {
+	size := writeBufferSize
+	if c.tls != nil {
+		size = tlsWriteSize
+	}
+	for chunk := range slices.Chunk(data, size) {
 		_ = c.socket.SetWriteDeadline(time.Now().Add(stallTimeout))
 		if _, err := c.stream.Write(chunk); errors.Is(err, os.ErrDeadlineExceeded) {
 			return errStalled

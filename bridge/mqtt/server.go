@@ -74,6 +74,7 @@ type Server struct {
 	admission         admission
 	handshakes        *semaphore.Weighted
 	handshakesWaiting atomic.Int32
+	closing           atomic.Int32
 }
 
 // New restores the stored sessions, wills and retained messages, and returns a server with no listener yet.

@@ -121,7 +121,8 @@ func (c *conn) handshake() error {
 func (c *conn) close(linger bool) {
 	defer c.socket.Close()
 	_ = c.socket.SetDeadline(time.Now().Add(lingerTime))
-	if c.gaveWay.Load() {
+	defer c.server.closing.Add(-1)
+	if c.server.closing.Add(1) > maxLingering || c.gaveWay.Load() {
 		return
 	}
 	if web, ok := c.stream.(*webStream); ok {
