@@ -12,9 +12,12 @@ import (
 // crypto/tls would buffer 256 KiB of certificates for anyone.
 const maxGreeting = 64 << 10
 
+// socketSendBuffer keeps the kernel from holding megabytes for each client that does not read.
+const socketSendBuffer = 32 << 10
+
 var errLongGreeting = errors.New("the TLS handshake and the first request are too long")
 
-// meteredListener puts a meter under each TLS connection, whose handshake has not run.
+// meteredListener limits what each socket holds, and puts a meter under a TLS one, whose handshake has not run.
 type meteredListener struct {
 	net.Listener
 	config *tls.Config
@@ -22,8 +25,13 @@ type meteredListener struct {
 
 func (l meteredListener) Accept() (net.Conn, error) {
 	conn, err := l.Listener.Accept()
+	socket := conn
 	if secure, ok := conn.(*tls.Conn); ok {
-		conn = tls.Server(&meter{Conn: secure.NetConn(), left: maxGreeting}, l.config)
+		socket = secure.NetConn()
+		conn = tls.Server(&meter{Conn: socket, left: maxGreeting}, l.config)
+	}
+	if tcp, ok := socket.(*net.TCPConn); ok {
+		_ = tcp.SetWriteBuffer(socketSendBuffer)
 	}
 	return conn, err
 }
