@@ -9,6 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// wakeBatch is how many parked connections are started at once.
+const wakeBatch = 64
+
 // parking watches the sockets of connections that have given up their goroutine,
 // whose stack would be most of what an idle connection costs.
 type parking struct {
@@ -17,6 +20,8 @@ type parking struct {
 
 	mu     sync.Mutex
 	parked map[int32]*conn // by socket
+	// line holds those that have woken while no worker was free. In a storm, that is nearly all.
+	line []*conn
 }
 
 // spot is what parking keeps in a connection, under its own lock.
@@ -69,13 +74,33 @@ func (p *parking) serve(fd int32) {
 	if c := p.parked[fd]; c != nil {
 		delete(p.parked, fd)
 		c.markBusy()
-		go c.serve()
+		if c.gaveWay.Load() || len(p.line) == 0 && len(c.server.workers) > 0 {
+			go c.serve()
+		} else if p.line = append(p.line, c); len(p.line) == 1 {
+			go p.serveLine(c.server.workers)
+		}
+	}
+}
+
+// serveLine starts a few at a time, each time after those that are waiting for a worker already.
+func (p *parking) serveLine(workers chan *worker) {
+	for more := true; more; runtime.Gosched() {
+		workers <- <-workers
+		p.mu.Lock()
+		count := min(len(p.line), wakeBatch)
+		for _, c := range p.line[:count] {
+			go c.serve()
+		}
+		if p.line, more = p.line[count:], count < len(p.line); !more {
+			p.line = nil
+		}
+		p.mu.Unlock()
 	}
 }
 
 func (p *parking) run() {
 	raw, err := p.epoll.SyscallConn()
-	var events [64]unix.EpollEvent
+	var events [wakeBatch]unix.EpollEvent
 	var count int
 	poll := func(fd uintptr) bool {
 		var err error
