@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"ferry/bridge/mqtt/packet"
+	"ferry/broker/auth"
 )
 
 var errGaveWay = packet.Errorf(packet.ServerBusy, "it had not signed in and its place was needed")
@@ -32,17 +33,6 @@ type place struct {
 	stranger *list.Element
 }
 
-// network is the address that a client counts under. One IPv6 host can pick any address of its /64.
-func network(remote net.Addr) netip.Prefix {
-	tcp, ok := remote.(*net.TCPAddr)
-	if !ok {
-		return netip.Prefix{}
-	}
-	ip := tcp.AddrPort().Addr().Unmap()
-	prefix, _ := ip.Prefix(min(ip.BitLen(), 64))
-	return prefix
-}
-
 // admit counts c in. At a limit, those that have not signed in give way, so that idle sockets cannot keep devices out.
 func (s *Server) admit(c *conn) bool {
 	a := &s.admission
@@ -51,7 +41,7 @@ func (s *Server) admit(c *conn) bool {
 	if a.closing {
 		return false
 	}
-	c.place = place{address: network(c.socket.RemoteAddr()), weight: c.endpoint.weight()}
+	c.place = place{address: auth.Network(c.socket.RemoteAddr().String()), weight: c.endpoint.weight()}
 	for a.byAddress[c.place.address] >= s.config.ConnectionsPerAddress() {
 		if !a.evict(func(other *conn) bool { return other.place.address == c.place.address }) {
 			return s.turnAway(c, "mqtt.max_connections_per_address")

@@ -42,13 +42,17 @@ func (t *throttle) bucket(remote, name string) int {
 		network netip.Prefix
 		name    string
 	}
-	key.name = name
-	if address, err := netip.ParseAddrPort(remote); err == nil {
-		// One IPv6 host can pick any address of its /64.
-		ip := address.Addr().Unmap()
-		key.network, _ = ip.Prefix(min(ip.BitLen(), 64))
-	}
+	key.network, key.name = Network(remote), name
 	return int(maphash.Comparable(t.seed, key) % throttleBuckets)
+}
+
+// Network is what the client at remote, a host:port, counts under in a limit for
+// each address. One IPv6 host can pick any address of its /64.
+func Network(remote string) netip.Prefix {
+	address, _ := netip.ParseAddrPort(remote) // all that have no IP address count as one
+	ip := address.Addr().Unmap()
+	network, _ := ip.Prefix(min(ip.BitLen(), 64))
+	return network
 }
 
 // take returns once the bucket allows an attempt, which it counts as a failure until refund.

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+
+	"ferry/broker/auth"
 )
 
 // tlsWeight is how many plain connections a TLS one counts as, for its buffers.
@@ -14,7 +16,7 @@ var errDisplaced = errors.New("a new client took the place of this one, which ha
 
 // seat is a connection's share of the limits.
 type seat struct {
-	host   string
+	host   string // an IPv4 address or an IPv6 /64
 	weight int
 	// order tells the oldest.
 	order uint64
@@ -27,7 +29,7 @@ func (s *Server) admit(nc net.Conn, advertise string) error {
 		return err
 	}
 	c := newConn(s, nc, advertised)
-	place := seat{host: c.host(), weight: 1}
+	place := seat{host: auth.Network(nc.RemoteAddr().String()).String(), weight: 1}
 	if c.socket.under != nil {
 		place.weight = tlsWeight
 	}

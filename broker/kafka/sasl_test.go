@@ -167,3 +167,38 @@ func TestOneAddressCannotTakeEveryConnection(t *testing.T) {
 	}
 	secured(kt.Wrap(t, other), ca.Client("root")).Do(kt.Metadata())
 }
+
+// relabelled is a listener whose clients seem to come from the given addresses in turn.
+type relabelled struct {
+	net.Listener
+	hosts []string
+}
+
+type relabelledConn struct {
+	net.Conn
+	host string
+}
+
+func (c relabelledConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.ParseIP(c.host)} }
+
+func (l *relabelled) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err == nil {
+		conn, l.hosts = relabelledConn{conn, l.hosts[0]}, l.hosts[1:]
+	}
+	return conn, err
+}
+
+func TestAnIPv6NetworkCountsAsOneAddress(t *testing.T) {
+	r, _ := guardedRig(t, configs.Auth{}, configs.TLS{}, func(c *kt.Config) { c.Kafka.MaxConnectionsPerAddress = 1 })
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err == nil {
+		err = r.Kafka.Serve(&relabelled{listener, []string{"2001:db8::1", "2001:db8::2", "2001:db8:0:1::1"}}, "")
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	kt.Dial(t, listener.Addr().String()).Do(kt.Metadata())
+	r.awaitClosed(kt.Dial(t, listener.Addr().String()))
+	kt.Dial(t, listener.Addr().String()).Do(kt.Metadata())
+}
