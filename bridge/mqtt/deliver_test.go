@@ -125,6 +125,16 @@ func TestOfflineQueueSurvivesAPowerCut(t *testing.T) {
 	r.resume(v3, "valve").Expect("PUBLISH valve=new qos1")
 }
 
+func TestStoredSessionsKeepReceivingWithSyncInterval(t *testing.T) {
+	r := newRig(t, func(r *rig) { r.tune = func(o *broker.Options) { o.SyncInterval = 10 * time.Millisecond } })
+	c := r.subscriber(v3, hello{ID: "valve", Resume: true}, "a", 1)
+	for i := range 20 {
+		r.publish(msg{Topic: "a", Payload: fmt.Sprint(i), QoS: 1})
+		c.Ack(packet.TypePuback, c.Expect(fmt.Sprintf("PUBLISH a=%d qos1", i)).ID)
+		c.Ping()
+	}
+}
+
 func TestUnacknowledgedDeliveriesAreRepeatedUnderTheirIdentifiers(t *testing.T) {
 	for name, interrupt := range map[string]func(*rig){
 		"takeover": func(*rig) {}, "restart": (*rig).restart, "power cut": func(r *rig) { r.powerCut(3) },

@@ -223,7 +223,11 @@ func (s *session) noteLogged(server *Server, sequence uint64, offset int64, comm
 		s.log.offset = offset
 	}
 	s.log.end, s.log.last = sequence+1, offset
-	if s.conn != nil && s.awaited != commit {
+	switch {
+	case s.conn == nil:
+	case isDone(commit): // always so with sync: interval; any wake that it brought has passed
+		s.conn.wake()
+	case s.awaited != commit:
 		s.awaited = commit
 		server.afterCommit(commit, waiter{conn: s.conn, subscriber: true})
 	}
