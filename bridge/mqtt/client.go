@@ -197,7 +197,7 @@ func (s *Server) endSession(cl *client) (ops []state.Op) {
 	if session.stored {
 		s.counters.sessions.Add(-1)
 		// The head goes first: whatever a crash leaves without one is cleared at the next start.
-		for _, part := range []string{headPart, progressPart, receivedPart} {
+		for _, part := range []string{headPart, openPart, progressPart, receivedPart} {
 			ops = append(ops, state.Op{Key: session.key(part)})
 		}
 	}

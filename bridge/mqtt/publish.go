@@ -24,14 +24,14 @@ func (w *worker) publish(flags byte, body []byte, end int) error {
 		}
 	}
 	received := &c.session.received
-	if m.repeat = m.QoS == 2 && received.has(m.ID); !m.repeat && !c.identity.MayPublish(m.Topic) {
+	if m.repeat = m.QoS == 2 && c.session.isRepeat(&m.Publish); !m.repeat && !c.identity.MayPublish(m.Topic) {
 		return w.denyPublish(&m)
 	}
 	if m.QoS == 2 && !m.repeat {
 		if received.tooScattered() || c.version == packet.V5 && received.count >= receiveMaximum {
 			return errTooManyOpen
 		}
-		received.add(m.ID)
+		c.session.noteReceived(&m.Publish)
 	}
 	if err := w.batch.add(c.client.id, c.session, &m); err != nil {
 		w.forgetID(&m)
@@ -62,7 +62,7 @@ func (w *worker) storeStaged() error {
 	}
 	var ops []state.Op
 	if b.opensHandshake && c.session.stored {
-		ops = append(ops, c.session.receivedOp())
+		ops = append(ops, c.session.receivedOp(), c.session.op(openPart, c.session.checksums))
 	}
 	commit, err := b.store(c.session, ops)
 	if err == nil {

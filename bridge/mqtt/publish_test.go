@@ -103,6 +103,23 @@ func TestQoS2IsStoredOnceAcrossPowerCuts(t *testing.T) {
 	}
 }
 
+func TestARebootedDeviceMayReuseAnOpenQoS2Identifier(t *testing.T) {
+	for name, interrupt := range map[string]func(*rig){"takeover": func(*rig) {}, "power cut": func(r *rig) { r.powerCut(1) }} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			r.connect(v3, hello{ID: "meter", Resume: true})
+			for _, payload := range []string{"before", "before", "after", "after"} {
+				c := r.resume(v3, "meter")
+				c.Publish(msg{Topic: "a", Payload: payload, QoS: 2})
+				c.Expect("PUBREC 1")
+				_ = c.Close()
+				interrupt(r)
+			}
+			r.expectStored("before", "after")
+		})
+	}
+}
+
 func TestUserPropertiesBecomeHeaders(t *testing.T) {
 	r := newRig(t)
 	m := msg{Topic: "a", Payload: "x", QoS: 1, Properties: props{user("unit", "bar"), user("ferry-guid", "reading-1")}}

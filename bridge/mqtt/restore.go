@@ -72,6 +72,8 @@ func (r *restoration) readSessionPart(key string, value []byte) bool {
 		return r.readHead(number, value)
 	case session == nil:
 		return false
+	case part == openPart:
+		return json.Unmarshal(value, &session.checksums) == nil
 	case part == progressPart:
 		return readProgress(session, value)
 	case part == receivedPart:

@@ -33,7 +33,8 @@ type session struct {
 	expiry         uint32 // seconds
 	endsAt, leftAt time.Duration
 	subscriptions  map[string]*subscription
-	received       idSet // QoS 2 messages that await their PUBREL
+	received       idSet      // QoS 2 messages that await their PUBREL
+	checksums      []checksum // of the newest of those
 
 	assigned uint64 // the next sequence number; guarded by Server.writes
 	online   atomic.Bool

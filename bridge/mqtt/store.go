@@ -21,6 +21,7 @@ const (
 
 	// A session's parts, in key order.
 	headPart         = "head"
+	openPart         = "open"
 	progressPart     = "progress"
 	receivedPart     = "received"
 	subscriptionPart = "subscription/"
