@@ -207,7 +207,15 @@ func (b *Broker) CheckDefaults(defaults map[string]string) error {
 		}
 		delete(settings, SettingPartitions)
 	}
-	return b.opts.checkSettings(settings, b.opts.DefaultSettings)
+	if err := b.opts.checkSettings(settings, b.opts.DefaultSettings); err != nil {
+		return err
+	}
+	for _, t := range b.Topics() {
+		if _, err := b.opts.resolve(t.shape.Load().overrides, settings, b.opts.DefaultSettings); err != nil {
+			return fmt.Errorf("with the settings of topic %s: %w", t.name, err)
+		}
+	}
+	return nil
 }
 
 // AlterDefaults lets change edit the node-wide defaults: topic settings, and num.partitions.

@@ -137,3 +137,13 @@ func TestPartitionForAgreesWithKafkaClients(t *testing.T) {
 		equal(t, "partition", int(broker.PartitionFor(key, 13)), oracle.Partition(&kgo.Record{Key: key}, 13))
 	}
 }
+
+func TestDefaultsMustSuitEveryTopic(t *testing.T) {
+	b := brokertest.New(t, manual)
+	create(t, b, "t", 1, "cleanup.policy", "compact", "max.compaction.lag.ms", "1000")
+	wantErr(t, b.AlterDefaults(t.Context(), func(s map[string]string) error {
+		s["min.compaction.lag.ms"] = "2000"
+		return nil
+	}), broker.ErrInvalidSetting)
+	equal(t, "compacted", b.Topic("t").Settings().Compact, true)
+}
