@@ -132,7 +132,7 @@ var errCrowding = fmt.Errorf("%w: upstream refuses this topic, and it has had it
 
 func (p *Partition) reserve(tx *storage.Tx, size int, claim storage.Claim) error {
 	if p.topic.crowding.Load() {
-		return errCrowding
+		return fmt.Errorf("topic %s: %w", p.topic.name, errCrowding)
 	}
 	return tx.Reserve(p.log, size, claim)
 }

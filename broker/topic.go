@@ -137,6 +137,9 @@ func newPartition(t *Topic, index int32, log *storage.Log, n notes) *Partition {
 	return p
 }
 
+// Refused says that the topic takes no records for now, because upstream refuses it.
+func (t *Topic) Refused() bool { return t.crowding.Load() }
+
 // Topic returns the partition's topic.
 func (p *Partition) Topic() *Topic { return p.topic }
 

@@ -3,6 +3,7 @@ package route
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 
 	"ferry/broker"
@@ -91,7 +92,7 @@ func (b *Batch) Add(ctx context.Context, m *Message) (stored bool, err error) {
 		return false, nil
 	}
 	n := len(b.messages)
-	b.drafts, b.messages = append(b.drafts, draft{rule: rule}), append(b.messages, broker.Message{})
+	b.drafts, b.messages = append(b.drafts, draft{rule: rule, expendable: m.Expendable}), append(b.messages, broker.Message{})
 	d, message := &b.drafts[n], &b.messages[n]
 	before := b.arena
 	if err = b.arena.fill(d, m, r.broker.Clock().Now().UnixMilli()); err == nil {
@@ -164,6 +165,23 @@ func (b *Batch) Append(ctx context.Context, ops ...state.Op) (commit *broker.Com
 	b.router.count(b.drafts, b.unstored)
 	b.Reset()
 	return commit, nil
+}
+
+// Shed drops the expendable messages whose topic is being refused, which would hold up the
+// others, and returns their number. It changes the indexes that Include gave.
+func (b *Batch) Shed() (count int) {
+	kept := 0
+	for i := range b.drafts {
+		if d := &b.drafts[i]; d.expendable && b.messages[i].Partition.Topic().Refused() {
+			b.bytes -= d.record.MaxSize()
+			continue
+		}
+		b.drafts[kept], b.messages[kept] = b.drafts[i], b.messages[i]
+		kept++
+	}
+	count = len(b.drafts) - kept
+	b.drafts, b.messages = slices.Delete(b.drafts, kept, kept+count), slices.Delete(b.messages, kept, kept+count)
+	return count
 }
 
 // stale recognises what happens when a topic is deleted or altered after Add.

@@ -18,6 +18,8 @@ type Message struct {
 	ClientID       string
 	// Retained marks a source's replay of a retained message.
 	Retained bool
+	// Expendable marks a message that nobody would send again or wait for; see Batch.Shed.
+	Expendable bool
 	// Properties are the MQTT 5 user properties, in order.
 	Properties []batch.Header
 }

@@ -51,12 +51,13 @@ func (s *lapseSet) has(l lapse) bool { return *s&(1<<l) != 0 }
 
 // draft is a record that has yet to be given its partition.
 type draft struct {
-	rule      *rule
-	mqttTopic []byte
-	topic     []byte // a template's result; nil for a constant topic, or if a field is missing
-	record    batch.Record
-	guid      []byte
-	lapses    lapseSet
+	rule       *rule
+	mqttTopic  []byte
+	topic      []byte // a template's result; nil for a constant topic, or if a field is missing
+	record     batch.Record
+	guid       []byte
+	lapses     lapseSet
+	expendable bool
 }
 
 // arena holds what drafts refer to. Growing it leaves earlier slices valid.

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/eclipse/paho.mqtt.golang/packets"
@@ -43,6 +44,8 @@ type link struct {
 	window     *window
 	maxPayload int
 	patience   time.Duration
+	// qos0 counts the messages that have begun to arrive, and that the broker will not send again.
+	qos0 atomic.Int64
 
 	// down ends with the link; its cause says why.
 	down    context.Context
@@ -58,8 +61,8 @@ type link struct {
 	awaiting int // acknowledgements to collect before out is sent
 }
 
-func newLink(conn net.Conn, maxPayload int, keepAlive time.Duration) *link {
-	l := &link{Conn: conn, window: newWindow(), maxPayload: maxPayload, patience: keepAlive * 3 / 2}
+func newLink(conn net.Conn, memory *allowance, maxPayload int, keepAlive time.Duration) *link {
+	l := &link{Conn: conn, window: newWindow(memory), maxPayload: maxPayload, patience: keepAlive * 3 / 2}
 	l.down, l.setDown = context.WithCancelCause(context.Background())
 	l.in = bufio.NewReaderSize(patientReader{conn, l.patience}, readBufferSize)
 	return l
@@ -160,6 +163,8 @@ func (l *link) nextPublish(first byte, length int) error {
 	header := 2 + int(binary.BigEndian.Uint16(prefix))
 	if qos := first >> 1 & 3; qos > 0 {
 		header += 2
+	} else {
+		l.qos0.Add(1)
 	}
 	if header > length {
 		return fmt.Errorf("%w: a topic longer than its packet", errNotMQTT)

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/eclipse/paho.mqtt.golang/packets"
+
+	"ferry/broker"
 )
 
 // recording is a connection that only plays bytes back.
@@ -35,7 +37,8 @@ func FuzzLink(f *testing.F) {
 	f.Add([]byte("\x32\xff\xff\xff\x7f\x00\x01a\x00\x01"))
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		const maxPayload = 8
-		direct, l := bytes.NewReader(stream), newLink(recording{in: iotest.HalfReader(bytes.NewReader(stream))}, maxPayload, time.Minute)
+		memory := newAllowance(broker.NewBudget(12<<20), 1, maxPayload)
+		direct, l := bytes.NewReader(stream), newLink(recording{in: iotest.HalfReader(bytes.NewReader(stream))}, memory, maxPayload, time.Minute)
 		for {
 			got, err := packets.ReadPacket(l)
 			want, wantErr := packets.ReadPacketWithLimit(direct, maxControlPacket)

@@ -3,6 +3,7 @@ package source
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"fmt"
 	"log/slog"
 	"net"
@@ -197,10 +198,13 @@ type rig struct {
 	set     *Set
 }
 
-func newRig(t testing.TB) *rig {
+func newRig(t testing.TB, tune ...func(*broker.Options)) *rig {
 	r := &rig{mock: newMock(t)}
 	r.b = brokertest.New(t, func(o *broker.Options) {
 		o.DedupWindow, o.Topics = 1000, []broker.TopicSpec{{Name: "mqtt", Partitions: 1}}
+		for _, f := range tune {
+			f(o)
+		}
 	})
 	r.options.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
 	r.options.Sources = []configs.Source{{Name: "plant", URL: "tcp://" + r.listener.Addr().String(), Subscribe: []string{"#"}, KeepAlive: time.Minute}}
@@ -212,7 +216,16 @@ func (r *rig) start(routes ...configs.Route) *rig {
 	must(r.t, err)
 	r.options.Broker, r.options.Router = r.b.Broker, router
 	r.set = Start(r.options)
-	r.t.Cleanup(r.set.Close)
+	set, budget := r.set, r.b.Budget()
+	r.t.Cleanup(func() {
+		set.Close()
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
+		if budget.Reserve(ctx, budget.Size()) != nil {
+			r.t.Fatal("the sources kept some of the memory budget")
+		}
+		budget.Release(budget.Size())
+	})
 	return r
 }
 

@@ -39,7 +39,9 @@ type session struct {
 	receipts chan receipt
 	pacer    broker.Pacer
 
-	lastCommit *broker.Commit // belongs to the store loop
+	// These belong to the store loop.
+	lastCommit  *broker.Commit
+	qos0Handled int64
 }
 
 // receipt is the messages that may be acknowledged once a commit is durable.
@@ -56,15 +58,18 @@ func (s *source) connect(ctx context.Context) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
+	link := newLink(conn, s.memory, s.broker.MaxMessageBytes(), s.config.KeepAlive)
 	c := &session{
-		source: s, link: newLink(conn, s.broker.MaxMessageBytes(), s.config.KeepAlive),
-		inbox: make(chan paho.Message, windowMessages), ended: make(chan struct{}), receipts: make(chan receipt, queuedCommits),
+		source: s, link: link,
+		inbox: make(chan paho.Message, cap(link.window.admitted)), ended: make(chan struct{}), receipts: make(chan receipt, queuedCommits),
 	}
 	c.end = sync.OnceFunc(func() { close(c.ended) })
 	c.client = paho.NewClient(c.clientOptions())
 	defer context.AfterFunc(ctx, func() { _ = c.link.fail(ctx.Err()) })()
 	token := c.client.Connect().(*paho.ConnectToken)
-	token.Wait()
+	if token.Wait(); token.Error() != nil {
+		link.window.discard()
+	}
 	switch err := token.Error(); {
 	case errors.Is(err, errLinkDown):
 		return nil, fmt.Errorf("%w before accepting Ferry; check the port, and whether it needs tls://", context.Cause(c.link.down))
@@ -125,6 +130,17 @@ func (c *session) run(stop context.Context) {
 	abandon()
 	<-c.ended
 	helpers.Wait()
+	c.link.window.discard()
+	c.reportQoS0Losses()
+}
+
+// reportQoS0Losses counts what Ferry itself left behind. What the network and the broker held cannot be known.
+func (c *session) reportQoS0Losses() {
+	if arrived := c.link.qos0.Load(); arrived > 0 {
+		c.health.notStored.Add(arrived - c.qos0Handled)
+		c.warn(&c.warnings.qos0, "the source sends QoS 0 messages, and those in transit or published before Ferry is back are lost; "+
+			"publish at QoS 1, or set upgrade_outgoing_qos in Mosquitto", "known_lost", arrived-c.qos0Handled)
+	}
 }
 
 func (c *session) stopWhenAsked(stop, work context.Context, abandon func()) {

@@ -61,8 +61,9 @@ func Start(options Options) *Set {
 	if err := forgetRemoved(ctx, options.Broker, options.Sources); err != nil {
 		options.Logger.Warn("cannot clear the state of removed sources", "error", err)
 	}
+	memory := newAllowance(options.Broker.Budget(), len(options.Sources), options.Broker.MaxMessageBytes())
 	for _, config := range options.Sources {
-		s := newSource(config, options)
+		s := newSource(config, options, memory)
 		set.sources = append(set.sources, s)
 		go s.run(ctx)
 	}
@@ -82,22 +83,23 @@ type source struct {
 	config    configs.Source
 	broker    *broker.Broker
 	router    *route.Router
+	memory    *allowance
 	log       *slog.Logger
 	listeners []*net.TCPAddr
 	stopped   chan struct{}
 
 	retained *retained // used by one session's store loop at a time
 	health   health
-	warnings struct{ connect, lost, session, filter, held, skipped throttle.Gate }
+	warnings struct{ connect, lost, session, filter, held, skipped, shed, qos0 throttle.Gate }
 	greeting throttle.Gate
 }
 
-func newSource(config configs.Source, options Options) *source {
+func newSource(config configs.Source, options Options, memory *allowance) *source {
 	if config.ClientID == "" {
 		config.ClientID = defaultClientID(options.Broker.InstanceID(), config.Name)
 	}
 	return &source{
-		config: config, broker: options.Broker, router: options.Router, listeners: options.Listeners,
+		config: config, broker: options.Broker, router: options.Router, memory: memory, listeners: options.Listeners,
 		log: options.Logger.With("source", config.Name), stopped: make(chan struct{}),
 	}
 }

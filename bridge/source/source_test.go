@@ -16,7 +16,10 @@ import (
 	"ferry/storage/vfs"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m, goleak.IgnoreCurrent()) }
+func TestMain(m *testing.M) {
+	resubscribeInterval = 20 * time.Millisecond
+	goleak.VerifyTestMain(m, goleak.IgnoreCurrent())
+}
 
 func subscribed(s Status) bool { return s.Subscribed }
 
@@ -181,6 +184,10 @@ func TestRefusalsAreShownAndRetried(t *testing.T) {
 		c.Username != "ferry" || string(c.Password) != "secret" || c.CleanSession {
 		t.Errorf("status %+v after %v", s, c)
 	}
+	if again, last := p.grant("b/#"), p.grant(); !slices.Equal(append(again, last...), []string{"b/#", "b/#"}) {
+		t.Errorf("retried %q and then %q", again, last)
+	}
+	r.await("the grant", func(s Status) bool { return s.Subscribed && len(s.RefusedFilters) == 0 && s.Connections == 1 })
 }
 
 func TestBrokenBrokersAreReconnected(t *testing.T) {

@@ -26,6 +26,8 @@ type Status struct {
 	RetainedRepeats int64  `json:"retained_repeats"`
 	Skipped         int64  `json:"skipped"`
 	LastSkipped     string `json:"last_skipped_topic,omitempty"`
+	ReceivedQoS0    int64  `json:"received_qos0"` // which the broker never sends again
+	NotStored       int64  `json:"not_stored"`    // QoS 0 messages that reached Ferry and were lost
 }
 
 // Status describes the sources, in the order of the configuration.
@@ -40,6 +42,7 @@ func (set *Set) Status() []Status {
 
 type health struct {
 	received, stored, unacknowledged, retainedRepeats, sessionsLost atomic.Int64
+	receivedQoS0, notStored                                         atomic.Int64
 
 	mu     sync.Mutex
 	status Status
@@ -51,6 +54,7 @@ func (h *health) snapshot() Status {
 	h.mu.Unlock()
 	s.Stored, s.Unacknowledged, s.RetainedRepeats = h.stored.Load(), h.unacknowledged.Load(), h.retainedRepeats.Load()
 	s.Received, s.SessionsLost = h.received.Load(), h.sessionsLost.Load()
+	s.ReceivedQoS0, s.NotStored = h.receivedQoS0.Load(), h.notStored.Load()
 	return s
 }
 

@@ -14,9 +14,6 @@ import (
 )
 
 const (
-	// An append takes at most a quarter of the window, or one message, so that
-	// reading goes on meanwhile.
-	groupCost = windowBytes / 4
 	// gatherWait bounds the wait for a message that has begun to arrive.
 	gatherWait = 2 * time.Millisecond
 	retryPause = 100 * time.Millisecond
@@ -29,7 +26,11 @@ type group struct {
 	topics  []byte
 	receipt receipt
 	cost    int // of all the messages; the receipt has that of those to acknowledge
+	qos0    int64
 }
+
+// groupCost is the most that one append takes, unless it is one message, so that reading goes on meanwhile.
+func (c *session) groupCost() int { return c.memory.windowSize / 4 }
 
 // store appends messages as they come, until the session has ended and none is left.
 func (c *session) store(ctx context.Context) error {
@@ -66,7 +67,7 @@ func (c *session) nextMessage() paho.Message {
 // over one by one, so that a burst shares its append and its sync.
 func (c *session) nextInGroup(g *group, gather *time.Timer) paho.Message {
 	switch {
-	case g.cost >= groupCost || len(c.link.window.admitted) == 0:
+	case g.cost >= c.groupCost() || len(c.link.window.admitted) == 0:
 		return nil
 	case len(c.inbox) > 0:
 		return <-c.inbox
@@ -81,7 +82,7 @@ func (c *session) nextInGroup(g *group, gather *time.Timer) paho.Message {
 }
 
 func (c *session) add(ctx context.Context, g *group, m paho.Message, admitted admission) error {
-	if admitted.cost >= groupCost && g.cost > 0 {
+	if admitted.cost >= c.groupCost() && g.cost > 0 {
 		if err := c.flush(ctx, g); err != nil {
 			return err
 		}
@@ -91,6 +92,9 @@ func (c *session) add(ctx context.Context, g *group, m paho.Message, admitted ad
 	if m.Qos() > 0 {
 		g.receipt.messages = append(g.receipt.messages, m)
 		g.receipt.cost += admitted.cost
+	} else {
+		g.qos0++
+		c.health.receivedQoS0.Add(1)
 	}
 	if admitted.skipped > 0 {
 		c.skip(m, fmt.Errorf("its payload of %d bytes exceeds max_message_bytes (%d)", admitted.skipped, c.link.maxPayload))
@@ -105,6 +109,7 @@ func (c *session) add(ctx context.Context, g *group, m paho.Message, admitted ad
 	start := len(g.topics)
 	g.topics = append(g.topics, m.Topic()...)
 	message := route.Message{Topic: g.topics[start:], Payload: m.Payload(), ClientID: c.config.Name, Retained: m.Retained()}
+	message.Expendable = m.Qos() == 0 && !m.Retained()
 	var stored bool
 	err := c.persist(ctx, func() (err error) {
 		stored, err = g.batch.Add(ctx, &message)
@@ -127,14 +132,20 @@ func (c *session) skip(m paho.Message, reason error) {
 }
 
 func (c *session) flush(ctx context.Context, g *group) error {
-	records := g.batch.Len()
+	var records int
 	err := c.persist(ctx, func() (err error) {
+		if n := g.batch.Shed(); n > 0 {
+			g.qos0, c.qos0Handled = g.qos0-int64(n), c.qos0Handled+int64(n)
+			c.warn(&c.warnings.shed, "dropped QoS 0 messages for a topic that is being refused", "total", c.health.notStored.Add(int64(n)))
+		}
+		records = g.batch.Len()
 		g.receipt.commit, err = g.batch.Append(ctx, g.ops...)
 		return err
 	})
 	if err != nil {
 		return err
 	}
+	c.qos0Handled += g.qos0
 	c.health.stored.Add(int64(records))
 	c.link.window.release(g.cost - g.receipt.cost)
 	if n := len(g.receipt.messages); n > 0 {

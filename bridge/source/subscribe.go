@@ -13,11 +13,10 @@ import (
 	"ferry/storage/state"
 )
 
-const (
-	// resubscribeInterval spaces the retries of a filter that the broker refused.
-	resubscribeInterval = time.Minute
-	subscribeRefused    = 0x80
-)
+const subscribeRefused = 0x80
+
+// resubscribeInterval spaces the retries of a filter that the broker refused. Tests lower it.
+var resubscribeInterval = time.Minute
 
 // subscriptions is the stored list of every filter that the broker's session may
 // hold. MQTT has no way to ask, and one left there would go on delivering.
