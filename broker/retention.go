@@ -11,6 +11,15 @@ import (
 // worth a roll and a checkpoint.
 const hiddenBytes = 256 << 10
 
+// RetentionBytes is the size beyond which a partition is trimmed, or -1.
+func (b *Broker) RetentionBytes(p *Partition) int64 {
+	limit := p.topic.Settings().RetentionBytes
+	if p.topic.internal() {
+		limit = min(limit, b.store.Usage().Capacity/4)
+	}
+	return limit
+}
+
 // expired returns the oldest segments that the topic's settings no longer
 // keep. It stops at the first that a mirror is owed.
 func (b *Broker) expired(p *Partition, segments []storage.Segment) []storage.Segment {
@@ -20,10 +29,7 @@ func (b *Broker) expired(p *Partition, segments []storage.Segment) []storage.Seg
 	for _, seg := range segments {
 		total += seg.Bytes
 	}
-	limit := settings.RetentionBytes
-	if p.topic.internal() {
-		limit = min(limit, b.store.Usage().Capacity/4)
-	}
+	limit := b.RetentionBytes(p)
 	for i, seg := range segments {
 		var gone bool
 		switch {

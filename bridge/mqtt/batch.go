@@ -6,6 +6,7 @@ import (
 	"ferry/bridge/mqtt/packet"
 	"ferry/bridge/route"
 	"ferry/broker"
+	"ferry/storage"
 	"ferry/storage/batch"
 	"ferry/storage/state"
 )
@@ -42,6 +43,7 @@ type publishBatch struct {
 	matcher matcher
 	routing route.Message
 	encoded []byte // the copies for the queue log
+	logged  int    // at most what they take there
 }
 
 func (b *publishBatch) empty() bool { return len(b.messages) == 0 }
@@ -55,7 +57,7 @@ func (b *publishBatch) reset() {
 	clear(b.messages)
 	clear(b.targets)
 	b.messages, b.targets, b.retains, b.opensHandshake = b.messages[:0], b.targets[:0], false, false
-	if b.encoded = b.encoded[:0]; cap(b.encoded) > 2*readBufferSize {
+	if b.encoded, b.logged = b.encoded[:0], 0; cap(b.encoded) > 2*readBufferSize {
 		b.encoded = nil
 	}
 }
@@ -149,6 +151,7 @@ func (b *publishBatch) storeAs(from *session, ops []state.Op, mayLog bool) (*bro
 		s.abandonRetained(change)
 		return nil, err
 	}
+	s.loggedBytes.Add(int64(b.logged))
 	s.applyRetained(change)
 	b.distribute(commit)
 	return commit, nil
@@ -176,6 +179,7 @@ func (b *publishBatch) includeQueueCopies(mayLog bool) {
 		}
 		b.encoded = appendMessage(b.encoded, s.forwardable(&m.Publish))
 		record := batch.Record{Timestamp: s.clock.Now().UnixMilli(), Key: b.encoded[start:split], Value: b.encoded[split:]}
+		b.logged += record.MaxSize() + storage.BatchOverhead
 		m.queueIndex = b.records.Include(broker.Message{Partition: s.queueLog, Record: record})
 	}
 }

@@ -106,6 +106,18 @@ func (r *registry) claimDue(now time.Duration) (due []*client) {
 	return due
 }
 
+// offline lists the sessions that nobody owns.
+func (r *registry) offline() (sessions []*session) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, cl := range r.byID {
+		if !cl.owned && cl.session != nil {
+			sessions = append(sessions, cl.session)
+		}
+	}
+	return sessions
+}
+
 // claimLongestAway takes the client whose session has been offline the longest, if there is one.
 func (r *registry) claimLongestAway() (oldest *client) {
 	r.mu.Lock()

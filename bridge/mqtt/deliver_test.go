@@ -181,6 +181,7 @@ func TestWhatIsTrimmedFromTheQueueIsCounted(t *testing.T) {
 		r.publish(msg{Topic: fmt.Sprint(i), Payload: strings.Repeat("x", 64<<10), QoS: 1})
 	}
 	r.await("the trim", func() bool { r.pass(time.Second); return r.server.Status().QueueDiskBytes < 2<<20 })
+	r.await("the count, while it is away", func() bool { return r.server.Status().NotDelivered > 0 })
 	c := r.resume(v5, "valve")
 	received := int64(1)
 	for c.Next().Topic != fmt.Sprint(count-1) {
@@ -188,6 +189,44 @@ func TestWhatIsTrimmedFromTheQueueIsCounted(t *testing.T) {
 	}
 	if missed := r.server.Status().NotDelivered; missed == 0 || received+missed != count {
 		t.Errorf("%d received and %d counted as missed, of %d", received, missed, count)
+	}
+}
+
+func TestOtherSessionsCannotPushOutAShortQueue(t *testing.T) {
+	for name, interrupt := range map[string]func(*rig){
+		"running": func(*rig) {}, "restart": (*rig).restart, "power cut": func(r *rig) { r.powerCut(5) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, func(r *rig) { r.config.MaxQueuedBytes = 1 << 20 })
+			valve := r.subscriber(v3, hello{ID: "valve", Resume: true}, "valve", 2)
+			r.publish(msg{Topic: "valve", Payload: "in flight", QoS: 1})
+			valve.Expect("PUBLISH valve=in flight qos1")
+			valve.Disconnect()
+			r.subscriber(v3, hello{ID: "historian", Resume: true}, "bulk", 1).Disconnect()
+			want := []string{"PUBLISH valve=in flight qos1 dup"}
+			for i := range 64 {
+				r.publish(msg{Topic: "bulk", Payload: strings.Repeat("x", 60<<10), QoS: 1})
+				if i%16 == 0 {
+					r.publish(msg{Topic: "valve", Payload: fmt.Sprint(i), QoS: 2})
+					want = append(want, fmt.Sprintf("PUBLISH valve=%d qos2", i))
+				}
+				r.awaitConnections(0)
+				r.server.renewal.tend()
+				if r.pass(time.Minute); i%9 == 8 {
+					interrupt(r)
+				}
+			}
+			r.await("the trim", func() bool { r.pass(time.Second); return r.server.queueLog.LogStart() > 32 })
+			interrupt(r)
+			for range 2 { // nothing is acknowledged, so all comes again
+				valve = r.resume(v3, "valve")
+				valve.Expect(want...)
+				valve.Ping()
+				for i := 1; i < len(want); i++ {
+					want[i] += " dup"
+				}
+			}
+		})
 	}
 }
 

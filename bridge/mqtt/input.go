@@ -48,6 +48,8 @@ type input struct {
 	credentials *credentials    // goes with errPassword
 	released    <-chan struct{} // goes with errClientInUse
 
+	skip int // bytes of an oversized message still to be passed over
+
 	// oneByOne finds which message of a refused batch was the cause.
 	oneByOne  bool
 	refusals  int

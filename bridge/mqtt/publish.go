@@ -145,6 +145,10 @@ func (w *worker) refuse(m *inbound, cause error) error {
 		return nil
 	}
 	s.counters.refused.Add(1)
+	if c.passesOver(len(m.Topic) + len(m.Payload)) {
+		w.handled = m.end
+		return nil
+	}
 	if c.version != packet.V5 { // which has no other way to say no
 		return packet.Errorf(packet.ImplementationSpecific, "cannot store a message to %q: %v", excerpt(m.Topic), cause)
 	}

@@ -181,6 +181,26 @@ func TestWhatCannotBeStoredIsNotAcknowledged(t *testing.T) {
 	})
 }
 
+func TestAResentOversizedMessageDoesNotBlockThoseBehindIt(t *testing.T) {
+	for _, size := range []int{4097, 3 << 20} { // one that is read whole, and one that never is
+		for qos, ack := range map[byte]string{1: "PUBACK 2", 2: "PUBREC 2"} {
+			r := newRig(t, func(r *rig) { r.tune = func(o *broker.Options) { o.MaxMessageBytes = 4096 } })
+			big := msg{Topic: "a", Payload: strings.Repeat("x", size), QoS: qos}
+			c := r.connect(v3, hello{ID: "camera", Resume: true})
+			_, _ = c.Write(big.Append(nil, v3)) // it may be cut off
+			c.Expect(mqtttest.Closed)
+			c = r.resume(v3, "camera")
+			c.Publish(big, msg{Topic: "a", Payload: "behind", QoS: qos, ID: 2})
+			c.Expect(ack)
+			c.Ping()
+			r.expectStored("behind")
+			if status := r.server.Status(); status.Refused != 2 || status.DroppedConnections != 1 {
+				t.Errorf("status: %+v", status)
+			}
+		}
+	}
+}
+
 // fillStorage leaves no room for any record until the returned function is called.
 func (r *rig) fillStorage() (free func()) {
 	fs := r.broker.FS

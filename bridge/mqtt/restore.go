@@ -159,22 +159,15 @@ func (r *restoration) readRetained(_ string, value []byte) bool {
 // findQueued reads the queue log once to learn where each session's messages lie.
 // Queueing a message thus writes nothing but its record.
 func (r *restoration) findQueued() error {
-	var window logWindow
-	end := r.queueLog.HighWatermark()
-	for offset := r.queueLog.LogStart(); offset < end && len(r.sessions) > 0; offset = window.next {
-		if err := window.read(r.queueLog, offset); err != nil {
-			return err
-		}
-		if !window.holds(offset) {
-			break
-		}
-		window.each(offset, r.noteQueued)
+	if len(r.sessions) == 0 {
+		return nil
+	}
+	if err := eachLogged(r.queueLog, r.queueLog.LogStart(), r.queueLog.HighWatermark(), r.noteQueued); err != nil {
+		return err
 	}
 	for _, session := range r.sessions {
 		session.assigned = session.log.end
-		for i := range session.flights {
-			session.flights[i].offset = session.log.offset
-		}
+		session.readFrom(session.log.offset)
 	}
 	return nil
 }
@@ -182,9 +175,10 @@ func (r *restoration) findQueued() error {
 func (r *restoration) noteQueued(record *batch.Record) bool {
 	for t := range loggedTargets(record.Key) {
 		if session := r.sessions[t.session]; session != nil && t.sequence >= session.log.read {
-			if session.log.last < 0 {
+			if session.log.last < 0 || t.sequence < session.assigned { // a renewed queue starts over
 				session.log.offset = record.Offset
 			}
+			session.assigned = t.sequence + 1
 			session.log.last, session.log.end = record.Offset, max(session.log.end, t.sequence+1)
 		}
 	}

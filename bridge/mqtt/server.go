@@ -66,10 +66,14 @@ type Server struct {
 	writes   sync.Mutex
 	queueLog *broker.Partition
 	retained retainedStore
+	// loggedBytes is about what the queue log has taken since the start.
+	loggedBytes atomic.Int64
+	renewal     *renewal
 
 	clients       registry
 	subscriptions tree
 	counters      counters
+	refusals      refusals
 
 	admission         admission
 	handshakes        *semaphore.Weighted
@@ -111,6 +115,8 @@ func New(ctx context.Context, b *broker.Broker, router *route.Router, guard *aut
 	}
 	s.background.Go(func() { s.everyTick(s.watchConnections) })
 	s.background.Go(func() { s.everyTick(s.tendClients) })
+	s.renewal = newRenewal(s)
+	s.background.Go(func() { s.everyTick(s.renewal.tend) })
 	return s, nil
 }
 

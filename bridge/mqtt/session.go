@@ -234,6 +234,14 @@ func (s *session) noteLogged(server *Server, sequence uint64, offset int64, comm
 	}
 }
 
+// readFrom says where in the log all that is unacknowledged will be found again.
+func (s *session) readFrom(offset int64) {
+	s.log.offset = offset
+	for i := range s.flights {
+		s.flights[i].offset = offset
+	}
+}
+
 // skipTo gives up on the logged messages before sequence, which the log no longer has.
 func (s *session) skipTo(server *Server, sequence uint64) {
 	if sequence > s.log.sent {

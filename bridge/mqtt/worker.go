@@ -67,6 +67,11 @@ func (w *worker) turn() error {
 func (w *worker) handlePackets() error {
 	c := w.conn
 	for start := 0; ; {
+		if c.in.skip > 0 {
+			n := min(c.in.skip, len(w.data)-start)
+			start += n
+			c.in.skip, w.handled = c.in.skip-n, start
+		}
 		h, err := packet.ParseHeader(w.data[start:])
 		if errors.Is(err, packet.ErrShort) {
 			return nil
@@ -75,6 +80,8 @@ func (w *worker) handlePackets() error {
 		}
 		if err := w.checkHeader(h); err != nil {
 			return err
+		} else if c.in.skip > 0 {
+			continue
 		}
 		end := start + h.Size
 		if end > len(w.data) {
@@ -112,7 +119,10 @@ func (w *worker) checkHeader(h packet.Header) error {
 	case h.Type == packet.TypePublish && !w.batch.empty():
 		return errAgain // count it once, after the messages before it are stored
 	case h.Type == packet.TypePublish:
-		w.server.counters.refused.Add(1)
+		if w.server.counters.refused.Add(1); c.passesOver(h.Size) {
+			c.in.skip = h.Size
+			return nil
+		}
 	}
 	return packet.Errorf(packet.PacketTooLarge, "a packet of %d bytes exceeds max_message_bytes (%d)", h.Size, w.server.broker.MaxMessageBytes())
 }
