@@ -1,0 +1,232 @@
+// Package link carries the traffic between the nodes of a cluster: streams
+// and calls to named services, over TLS in which both ends prove the cluster's
+// secret. Each stream has its own connection, so none waits behind another.
+package link
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"ferry/internal/clock"
+	"ferry/internal/throttle"
+)
+
+const (
+	openTimeout = 5 * time.Second
+	// maxStrangers bounds the connections that have proved nothing yet. The
+	// oldest makes way, so that idle ones cannot lock the nodes out.
+	maxStrangers = 32
+	// maxPeerStreams bounds the streams with one node, likewise.
+	maxPeerStreams = 32
+	acceptPause    = 100 * time.Millisecond
+)
+
+// DialFunc connects to a node.
+type DialFunc func(ctx context.Context, node int32, address string) (net.Conn, error)
+
+// Options configure a Link.
+type Options struct {
+	Self      int32
+	Addresses map[int32]string // of every node
+	Key       Key
+	MaxFrame  int
+	Dial      DialFunc // by default TCP
+	Logger    *slog.Logger
+}
+
+// Link is one node's end of all its connections. It is safe for concurrent use.
+type Link struct {
+	opts    Options
+	ctx     context.Context
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+	refusal throttle.Gate
+
+	mu        sync.Mutex
+	handlers  map[string]func(context.Context, *Stream)
+	strangers []net.Conn
+	streams   map[int32][]*Stream
+	callers   map[callee]*caller
+}
+
+// New returns a link that can open streams at once, and accepts them after Serve.
+func New(opts Options) *Link {
+	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	if opts.Dial == nil {
+		opts.Dial = func(ctx context.Context, _ int32, address string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "tcp", address)
+		}
+	}
+	l := &Link{
+		opts: opts, handlers: make(map[string]func(context.Context, *Stream)),
+		streams: make(map[int32][]*Stream), callers: make(map[callee]*caller),
+	}
+	l.ctx, l.cancel = context.WithCancel(context.Background())
+	return l
+}
+
+// Handle has handler serve each stream that is opened to the service. The
+// stream is closed when it returns, and its context ends when the stream is closed.
+func (l *Link) Handle(service string, handler func(context.Context, *Stream)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.handlers[service] = handler
+}
+
+// Serve accepts streams in the background until Close, which closes the listener.
+func (l *Link) Serve(listener net.Listener) {
+	l.running.Go(func() {
+		<-l.ctx.Done()
+		_ = listener.Close() // nothing more can be done with it
+	})
+	l.running.Go(func() {
+		for l.ctx.Err() == nil {
+			conn, err := listener.Accept()
+			if errors.Is(err, net.ErrClosed) {
+				return
+			} else if err != nil {
+				time.Sleep(acceptPause) // out of descriptors, which passes
+				continue
+			}
+			l.addStranger(conn)
+			l.running.Go(func() { l.serve(conn) })
+		}
+	})
+}
+
+func (l *Link) addStranger(conn net.Conn) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.strangers = append(l.strangers, conn); len(l.strangers) > maxStrangers {
+		_ = l.strangers[0].Close() // its goroutine sees the error
+		l.strangers = slices.Delete(l.strangers, 0, 1)
+	}
+}
+
+func (l *Link) serve(conn net.Conn) {
+	s := l.newStream(tls.Server(conn, l.opts.Key.config))
+	defer s.Close()
+	handler, err := l.admit(s)
+	l.mu.Lock()
+	l.strangers = slices.DeleteFunc(l.strangers, func(c net.Conn) bool { return c == conn })
+	l.mu.Unlock()
+	if err != nil {
+		if l.ctx.Err() == nil && l.refusal.Allow(clock.System.Mono(), time.Minute) {
+			l.opts.Logger.Warn("refused a connection to the cluster address", "remote", conn.RemoteAddr().String(), "error", err)
+		}
+		return
+	}
+	l.track(s)
+	handler(s.ctx, s)
+}
+
+// admit answers a stream's greeting.
+func (l *Link) admit(s *Stream) (func(context.Context, *Stream), error) {
+	s.SetDeadline(time.Now().Add(openTimeout))
+	defer s.SetDeadline(time.Time{})
+	frame, err := readFrame(s.conn, nil, maxGreeting)
+	if err != nil {
+		return nil, err
+	}
+	g, err := parseGreeting(frame)
+	l.mu.Lock()
+	handler := l.handlers[g.service]
+	l.mu.Unlock()
+	switch _, listed := l.opts.Addresses[g.from]; {
+	case err != nil:
+	case g.to != l.opts.Self:
+		err = fmt.Errorf("the address of node %d leads to node %d: check cluster.nodes and node.id", g.to, l.opts.Self)
+	case !listed || g.from == l.opts.Self:
+		err = fmt.Errorf("node %d has no other node %d in its cluster.nodes", l.opts.Self, g.from)
+	case handler == nil:
+		err = fmt.Errorf("node %d does not serve %.32q", l.opts.Self, g.service)
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.Send([]byte(err.Error())))
+	}
+	s.peer = g.from
+	return handler, s.Send()
+}
+
+// Open starts a stream to a node's service. ctx bounds only the opening.
+func (l *Link) Open(ctx context.Context, node int32, service string) (*Stream, error) {
+	address, listed := l.opts.Addresses[node]
+	if !listed {
+		return nil, fmt.Errorf("node %d is not in cluster.nodes", node)
+	}
+	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+	defer cancel()
+	defer context.AfterFunc(l.ctx, cancel)()
+	conn, err := l.opts.Dial(ctx, node, address)
+	if err != nil {
+		return nil, fmt.Errorf("node %d: %w", node, err)
+	}
+	s := l.newStream(tls.Client(conn, l.opts.Key.config))
+	s.peer = node
+	l.track(s)
+	keep := context.AfterFunc(ctx, s.Close)
+	err = s.greet(greeting{l.opts.Self, node, service})
+	if !keep() {
+		err = ctx.Err()
+	}
+	if err != nil {
+		s.Close()
+		return nil, fmt.Errorf("node %d at %s: %w", node, address, err)
+	}
+	return s, nil
+}
+
+func (s *Stream) greet(g greeting) error {
+	if err := s.Send(g.encode()); err != nil {
+		return err
+	}
+	refusal, err := readFrame(s.conn, nil, maxGreeting)
+	if len(refusal) > 0 {
+		return errors.New(string(refusal))
+	}
+	return err
+}
+
+func (l *Link) newStream(conn *tls.Conn) *Stream {
+	s := &Stream{conn: conn, maxFrame: l.opts.MaxFrame}
+	s.ctx, s.cancel = context.WithCancel(l.ctx)
+	context.AfterFunc(s.ctx, s.Close)
+	return s
+}
+
+// track lists a stream for Drop.
+func (l *Link) track(s *Stream) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	open := slices.DeleteFunc(l.streams[s.peer], func(s *Stream) bool { return s.ctx.Err() != nil })
+	if len(open) >= maxPeerStreams {
+		open[0].Close()
+	}
+	l.streams[s.peer] = append(open, s)
+}
+
+// Drop closes every stream with a node, so that nobody goes on waiting for one that is dead.
+func (l *Link) Drop(node int32) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, s := range l.streams[node] {
+		s.Close()
+	}
+	delete(l.streams, node)
+}
+
+// Close ends all streams and calls, and waits for the handlers.
+func (l *Link) Close() {
+	l.mu.Lock()
+	l.cancel()
+	l.mu.Unlock()
+	l.running.Wait()
+}
