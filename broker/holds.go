@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"ferry/storage/state"
 )
@@ -30,11 +31,13 @@ type HoldSpec struct {
 // Hold keeps what one mirror is owed from retention and compaction.
 type Hold struct {
 	broker   *Broker
-	spec     HoldSpec
-	orphaned bool
+	name     string
+	globs    atomic.Pointer[[]string]
+	orphaned atomic.Bool
 
 	// Guarded by holds.mu.
-	progress map[*Partition]progress
+	progress map[*Partition]progress // as stored
+	pins     map[*Partition]int64    // apart from progress, so that an older write never undoes a newer pin
 	refused  map[*Topic]struct{}
 }
 
@@ -43,6 +46,7 @@ type Hold struct {
 type progress struct{ position, pinned int64 }
 
 type holds struct {
+	changing sync.Mutex // one change of the list at a time
 	// dropping is held while owed records are chosen and dropped, so that a
 	// pin comes wholly before that or wholly after.
 	dropping sync.RWMutex
@@ -53,7 +57,7 @@ type holds struct {
 // Hold returns the hold of that name, or nil.
 func (b *Broker) Hold(name string) *Hold {
 	for _, h := range b.Holds() {
-		if h.spec.Name == name {
+		if h.name == name {
 			return h
 		}
 	}
@@ -70,18 +74,22 @@ func (hs *holds) all() []*Hold {
 }
 
 // Name returns the mirror's name.
-func (h *Hold) Name() string { return h.spec.Name }
+func (h *Hold) Name() string { return h.name }
 
 // Orphaned reports whether the mirror has left the configuration. It stays owed until it is forgotten.
-func (h *Hold) Orphaned() bool { return h.orphaned }
+func (h *Hold) Orphaned() bool { return h.orphaned.Load() }
 
 // Covers reports whether the mirror is owed the topic.
 func (h *Hold) Covers(t *Topic) bool {
 	if t.internal() || ownTopic(t.name) {
 		return t.name == TopicGaps
 	}
-	return slices.ContainsFunc(h.spec.Topics, func(glob string) bool {
-		matched, _ := path.Match(glob, t.name) // a malformed glob matches nothing
+	return matchesAny(*h.globs.Load(), t.name)
+}
+
+func matchesAny(globs []string, topic string) bool {
+	return slices.ContainsFunc(globs, func(glob string) bool {
+		matched, _ := path.Match(glob, topic) // a malformed glob matches nothing
 		return matched
 	})
 }
@@ -101,7 +109,7 @@ func (h *Hold) Pin(p *Partition, end int64) {
 	hs.mu.Lock()
 	defer hs.mu.Unlock()
 	if !p.topic.Deleted() {
-		h.progress[p] = progress{h.progress[p].position, end}
+		h.pins[p] = end
 	}
 }
 
@@ -137,7 +145,7 @@ func (h *Hold) Advance(ctx context.Context, moves []Move, ops ...state.Op) (*Com
 }
 
 func (h *Hold) positionKey(p *Partition) string {
-	return positionPrefix + p.stateName() + "/" + h.spec.Name
+	return positionPrefix + p.stateName() + "/" + h.name
 }
 
 func (h *Hold) positionOp(p *Partition, at progress) state.Op {
@@ -159,14 +167,94 @@ func (h *Hold) SetRefused(t *Topic, refused bool) {
 	signal(h.broker.upkeep.kick)
 }
 
+// SetHolds replaces Options.Mirrors while the broker runs. A mirror that is left out stays owed its
+// records until it is forgotten. After an error the holds are as before.
+func (b *Broker) SetHolds(ctx context.Context, specs []HoldSpec) error {
+	hs := &b.holds
+	hs.changing.Lock()
+	defer hs.changing.Unlock()
+	var ops []state.Op
+	for _, spec := range specs {
+		if h := b.Hold(spec.Name); h == nil || !slices.Equal(*h.globs.Load(), spec.Topics) {
+			ops = append(ops, state.Op{Key: holdPrefix + spec.Name, Value: encode(spec)})
+		}
+	}
+	// Commits finish in order, so this is durable before any deletion that it allows.
+	if len(ops) > 0 {
+		if _, err := b.store.Write(ctx, ops...); err != nil {
+			return err
+		}
+	}
+	list := slices.Clone(hs.all())
+	for _, h := range list {
+		i := slices.IndexFunc(specs, func(spec HoldSpec) bool { return spec.Name == h.name })
+		if was := h.orphaned.Swap(i < 0); i >= 0 {
+			h.warnOfReleased(*h.globs.Swap(new(slices.Clone(specs[i].Topics))))
+		} else if !was {
+			b.warnOfOrphan(h.name)
+		}
+	}
+	for _, spec := range specs {
+		if b.Hold(spec.Name) == nil {
+			list = append(list, b.newHold(spec))
+		}
+	}
+	slices.SortFunc(list, byHoldName)
+	hs.mu.Lock()
+	hs.list = list
+	hs.mu.Unlock()
+	signal(b.upkeep.kick)
+	return nil
+}
+
+func (b *Broker) newHold(spec HoldSpec) *Hold {
+	h := &Hold{
+		broker: b, name: spec.Name,
+		progress: make(map[*Partition]progress), pins: make(map[*Partition]int64), refused: make(map[*Topic]struct{}),
+	}
+	h.globs.Store(new(slices.Clone(spec.Topics)))
+	return h
+}
+
+func byHoldName(a, b *Hold) int { return cmp.Compare(a.name, b.name) }
+
+func (b *Broker) warnOfOrphan(name string) {
+	b.log.Warn("a mirror has left the configuration but is still owed its records; "+
+		"put it back, or free them with `ferry mirrors forget`", "mirror", name)
+}
+
+// warnOfReleased tells of undelivered records that the earlier globs covered and today's do not.
+func (h *Hold) warnOfReleased(earlier []string) {
+	var topics []string
+	var records int64
+	for _, t := range h.broker.Topics() {
+		if ownTopic(t.name) || h.Covers(t) || !matchesAny(earlier, t.name) {
+			continue
+		}
+		before := records
+		for _, p := range t.Partitions() {
+			records += max(0, p.LogEnd()-h.Position(p))
+		}
+		if records > before {
+			topics = append(topics, t.name)
+		}
+	}
+	if records > 0 {
+		h.broker.log.Warn("a mirror no longer lists topics that it had not finished, so retention may delete their records",
+			"mirror", h.name, "backlog", records, "topics", len(topics), "first", topics[0])
+	}
+}
+
 // ForgetHold frees what a mirror that has left the configuration was owed.
 func (b *Broker) ForgetHold(ctx context.Context, name string) error {
+	b.holds.changing.Lock()
+	defer b.holds.changing.Unlock()
 	h := b.Hold(name)
 	switch {
 	case h == nil:
 		return fmt.Errorf("there is no mirror %q", name)
-	case !h.orphaned:
-		return fmt.Errorf("the mirror %q is in the configuration: remove it there and restart first", name)
+	case !h.Orphaned():
+		return fmt.Errorf("the mirror %q is in the configuration: remove it there and reload first", name)
 	}
 	c, err := b.store.Write(ctx, state.Op{Key: holdPrefix + name})
 	if err := await(ctx, c, err); err != nil {
@@ -190,6 +278,7 @@ func (b *Broker) forgetPositions(ctx context.Context, t *Topic) {
 	for _, h := range b.holds.list {
 		delete(h.refused, t)
 		for _, p := range t.Partitions() {
+			delete(h.pins, p)
 			if _, known := h.progress[p]; known {
 				delete(h.progress, p)
 				ops = append(ops, state.Op{Key: h.positionKey(p)})
@@ -221,7 +310,7 @@ func (hs *holds) pinned(p *Partition, base, end int64) bool {
 	defer hs.mu.Unlock()
 	return slices.ContainsFunc(hs.list, func(h *Hold) bool {
 		at := h.progress[p]
-		return !h.orphaned && max(at.position, base) < min(at.pinned, end)
+		return !h.Orphaned() && max(at.position, base) < min(max(at.pinned, h.pins[p]), end) && h.Covers(p.topic)
 	})
 }
 
@@ -238,10 +327,12 @@ func (hs *holds) refuse(t *Topic) bool {
 func (b *Broker) loadHolds() error {
 	byName := make(map[string]*Hold)
 	add := func(spec HoldSpec, orphaned bool) {
-		h := &Hold{broker: b, spec: spec, orphaned: orphaned, progress: make(map[*Partition]progress), refused: make(map[*Topic]struct{})}
+		h := b.newHold(spec)
+		h.orphaned.Store(orphaned)
 		byName[spec.Name] = h
 		b.holds.list = append(b.holds.list, h)
 	}
+	changed := make(map[*Hold][]string)
 	for _, spec := range b.opts.Mirrors {
 		add(spec, false)
 		op := state.Op{Key: holdPrefix + spec.Name, Value: encode(spec)}
@@ -249,6 +340,9 @@ func (b *Broker) loadHolds() error {
 			return err
 		} else if !slices.Equal(stored, op.Value) {
 			b.stale = append(b.stale, op)
+			if before := new(HoldSpec); json.Unmarshal(stored, before) == nil {
+				changed[byName[spec.Name]] = before.Topics
+			}
 		}
 	}
 	err := b.store.Scan(holdPrefix, func(_ string, value []byte) error {
@@ -256,16 +350,21 @@ func (b *Broker) loadHolds() error {
 		if err := json.Unmarshal(value, &spec); err != nil || byName[spec.Name] != nil {
 			return err
 		}
-		b.log.Warn("a mirror has left the configuration but is still owed its records; "+
-			"put it back, or free them with `ferry mirrors forget`", "mirror", spec.Name)
+		b.warnOfOrphan(spec.Name)
 		add(spec, true)
 		return nil
 	})
 	if err != nil {
 		return err
 	}
-	slices.SortFunc(b.holds.list, func(a, b *Hold) int { return cmp.Compare(a.spec.Name, b.spec.Name) })
-	return b.loadPositions(byName)
+	slices.SortFunc(b.holds.list, byHoldName)
+	if err := b.loadPositions(byName); err != nil {
+		return err
+	}
+	for h, globs := range changed {
+		h.warnOfReleased(globs)
+	}
+	return nil
 }
 
 func (b *Broker) loadPositions(byName map[string]*Hold) error {
@@ -278,7 +377,7 @@ func (b *Broker) loadPositions(byName map[string]*Hold) error {
 			return nil
 		}
 		at := progress{numbers[0], numbers[0] + numbers[1]}
-		if end := p.HighWatermark(); at.position > end {
+		if end := p.LogEnd(); at.position > end {
 			// Damage took the log's end, and new records will get these offsets.
 			at = progress{end, end}
 			b.stale = append(b.stale, h.positionOp(p, at))

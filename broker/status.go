@@ -124,7 +124,7 @@ func (b *Broker) Status() Status {
 		s.Partitions += len(t.Partitions())
 	}
 	for _, h := range b.Holds() {
-		owed := OwedStatus{Mirror: h.Name(), Orphaned: h.orphaned}
+		owed := OwedStatus{Mirror: h.Name(), Orphaned: h.Orphaned()}
 		for p := range b.catalog.Load().eachPartition {
 			if h.Covers(p.topic) {
 				owed.Records += max(0, p.HighWatermark()-h.Position(p))

@@ -1,9 +1,7 @@
 package mirror
 
 import (
-	"log/slog"
 	"math/rand/v2"
-	"sync"
 	"time"
 )
 
@@ -57,73 +55,4 @@ func (l *link) work(started, now time.Time) (outage time.Duration, ended bool) {
 	}
 	outage, l.cause, l.since = now.Sub(l.since), nil, now
 	return outage, true
-}
-
-const (
-	firstReminder = time.Minute
-	lastReminder  = 24 * time.Hour
-	// A notice that has not come up for so long is news again.
-	noticeMemory = 6 * time.Hour
-	maxNotices   = 64
-)
-
-// notices logs each message and cause at once, and then ever more rarely: a week's outage takes about a dozen lines.
-type notices struct {
-	log *slog.Logger
-
-	mu   sync.Mutex
-	seen map[string]*notice
-}
-
-type notice struct {
-	raised, logged time.Time
-	interval       time.Duration
-	repeats        int
-}
-
-func (n *notices) warn(message string, cause error, args ...any) bool {
-	return n.raise(time.Now(), message, cause, args...)
-}
-
-// raise reports whether it logged.
-func (n *notices) raise(now time.Time, message string, cause error, args ...any) bool {
-	key := message + cause.Error()
-	if len(args) >= 2 && args[0] == "topic" {
-		key += args[1].(string)
-	}
-	repeats, due := n.due(key, now)
-	if !due {
-		return false
-	}
-	args = append(args, "cause", cause.Error())
-	if repeats > 0 {
-		args = append(args, "repeats", repeats)
-	}
-	n.log.Warn(message, args...)
-	return true
-}
-
-func (n *notices) due(key string, now time.Time) (repeats int, due bool) {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	for k, old := range n.seen {
-		if now.Sub(old.raised) > noticeMemory {
-			delete(n.seen, k)
-		}
-	}
-	if n.seen[key] == nil && len(n.seen) >= maxNotices {
-		key = "" // all others share one allowance
-	}
-	entry := n.seen[key]
-	if entry == nil {
-		n.seen[key] = &notice{raised: now, logged: now, interval: firstReminder}
-		return 0, true
-	}
-	if entry.raised = now; now.Sub(entry.logged) < entry.interval {
-		entry.repeats++
-		return 0, false
-	}
-	repeats = entry.repeats
-	entry.logged, entry.interval, entry.repeats = now, min(entry.interval*8, lastReminder), 0
-	return repeats, true
 }

@@ -48,11 +48,11 @@ func command[Result any](run func(ctx context.Context, name string) (Result, err
 
 // resend sends a mirror's dead letters upstream again, except those that an earlier call delivered.
 func (s *Set) resend(ctx context.Context, name string) (Resent, error) {
-	i := slices.IndexFunc(s.mirrors, func(m *mirror) bool { return m.config.Name == name })
-	if i < 0 {
+	m := named(s.running(), name)
+	if m == nil {
 		return Resent{}, fmt.Errorf("%w in the configuration: %q", errUnknownMirror, name)
 	}
-	result, err := s.mirrors[i].resend(ctx)
+	result, err := m.resend(ctx)
 	if err != nil {
 		err = fmt.Errorf("the resend stopped with %d delivered: %w", result.Delivered, err)
 	}
@@ -61,12 +61,14 @@ func (s *Set) resend(ctx context.Context, name string) (Resent, error) {
 
 // forget stops keeping records for a mirror that has left the configuration.
 func (s *Set) forget(ctx context.Context, name string) (Forgotten, error) {
+	s.changing.Lock()
+	defer s.changing.Unlock()
 	hold := s.broker.Hold(name)
 	if hold == nil {
 		return Forgotten{}, fmt.Errorf("%w: %q", errUnknownMirror, name)
 	}
 	if !hold.Orphaned() {
-		return Forgotten{}, fmt.Errorf("mirror %q is still in the configuration; remove it there and restart first", name)
+		return Forgotten{}, fmt.Errorf("mirror %q is still in the configuration; remove it there and reload first", name)
 	}
 	var ops []state.Op
 	err := s.broker.State().Scan(statePrefix(name), func(key string, _ []byte) error {

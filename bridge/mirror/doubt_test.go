@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -233,6 +234,50 @@ func TestATopicRecreatedUnderALiveConnectionIsNoticed(t *testing.T) {
 	if s := g.status(); s.UpstreamRecreated != 1 {
 		t.Errorf("got %+v", s)
 	}
+}
+
+func TestABrokerThatLagsBehindAPartitionIncreaseCausesNoDuplicates(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() { u.grow("t", 2) })
+	g := interrupted(t, u, fate{loseReply: true})
+	g.powerCut(6)
+	u.set(func() { u.lagging = 2 })
+	g.carryOn(u)
+	g.expectOnce("t", u.records("t"))
+}
+
+func TestAStoredBatchWhoseFirstRecordIsRejectedLaterIsReportedAsRepeated(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() { u.writeOnly = true })
+	g := interrupted(t, u, fate{loseReply: true})
+	u.set(func() {
+		u.script = rejectRecords(kerr.InvalidRecord, func(r *batch.Record) bool { return string(r.Key)+string(r.Value) == "pump-00 " })
+	})
+	g.carryOn(u)
+	g.expectOnce("t", withoutRepeats(u.records("t")))
+	if s := g.status(); s.PossibleDuplicates != 50 {
+		t.Errorf("got %+v", s)
+	}
+}
+
+func TestOneGarbledRequestAfterAChangeOfLeaderSetsNothingAside(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	replies := append(slices.Repeat([]*kerr.Error{kerr.NotLeaderForPartition}, errorsBeforeProbing), kerr.CorruptMessage)
+	u.set(func() {
+		u.script = func(string, batch.Batch) (f fate) {
+			if len(replies) > 0 {
+				f.reject, replies = replies[0], replies[1:]
+			}
+			return f
+		}
+	})
+	g := newGateway(t, u)
+	g.topic("t", 1)
+	g.carryOn(u)
+	g.expectOnce("t", u.records("t"))
 }
 
 func TestWithoutIdempotenceDeliveryIsAtLeastOnceAndSaysSo(t *testing.T) {

@@ -80,7 +80,7 @@ func (f *feed) owed(hold *broker.Hold) (spans []span, partitions int32) {
 	for _, e := range f.topic.Expansions() { // read last, so that it covers every record seen above
 		unfinished := false
 		for i, end := range e.Ends {
-			unfinished = unfinished || (i < len(f.lanes) && f.lanes[i].position < end)
+			unfinished = unfinished || (i < len(f.lanes) && f.lanes[i].position < min(end, f.lanes[i].partition.LogEnd()))
 		}
 		if !unfinished {
 			continue
@@ -226,7 +226,9 @@ func (m *mirror) recoverFlights() error {
 		class, badClass := strconv.ParseInt(number, 10, 32)
 		i := slices.IndexFunc(m.feeds, func(f *feed) bool { return f.topic.Name() == topic })
 		if i < 0 {
-			m.ledger.stage(key, nil)
+			if m.broker.Topic(topic) == nil { // otherwise it may be listed again
+				m.ledger.stage(key, nil)
+			}
 			return nil
 		}
 		f := m.feeds[i]

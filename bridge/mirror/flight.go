@@ -59,7 +59,11 @@ type step struct {
 func (s *step) finished() bool { return s.void || (s.planned && len(s.parts) == 0) }
 
 func (s *step) run(ctx context.Context) error {
-	if s.destination != s.route.destination(s.feed) || s.partitions > s.route.partitions() {
+	same := s.destination == s.route.destination(s.feed)
+	if same && s.route.lags(s.partitions) {
+		return errLagging
+	}
+	if !same || s.partitions > s.route.partitions() {
 		s.void = true // another topic has the name now, and knows nothing of the old one's producers
 		return nil
 	}
@@ -89,7 +93,7 @@ func (s *step) run(ctx context.Context) error {
 
 func (s *step) labeller() labeller {
 	return labeller{
-		origin: []byte(s.m.broker.NodeName()), self: []byte(s.m.broker.InstanceID()), upstream: []byte(s.route.cluster),
+		origin: []byte(s.m.broker.NodeName()), self: []byte(s.m.broker.ClusterID()), upstream: []byte(s.route.cluster),
 		source: s.feed.topic.Name(), target: s.target.name, letters: s.feed.letters,
 	}
 }
@@ -123,6 +127,7 @@ func (s *step) cannotRebuild(l *load) {
 	a := l.part.attempt
 	switch {
 	case l.seen >= a.count: // these are other records, so nothing that the intent says can be trusted
+		s.abandon(l.part, "the log holds other records than a batch in doubt did")
 		s.void = true
 	case a.found == a.count:
 		s.pass(l.part, a.end)
@@ -306,6 +311,7 @@ func (f *flight) stage() {
 	var moves []broker.Move
 	for i, s := range f.spans {
 		if p := f.feed.topic.Partition(s.partition); !f.feed.letters {
+			f.m.hold.Pin(p, s.to)
 			moves = append(moves, broker.Move{Partition: p, Position: max(f.reached(i), f.m.hold.Position(p)), PinnedTo: s.to})
 		}
 	}

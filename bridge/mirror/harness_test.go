@@ -103,7 +103,7 @@ func (g *gateway) stop() {
 // powerCut stops the gateway without letting the mirror write anything more.
 func (g *gateway) powerCut(seed uint64) {
 	g.t.Helper()
-	for _, m := range g.set.mirrors {
+	for _, m := range g.set.running() {
 		m.stop()
 		m.pool.Close()
 		m.workers.Wait()

@@ -80,7 +80,7 @@ func TestAnUnreadableIntentLosesNothing(t *testing.T) {
 	t.Parallel()
 	u := newUpstream(t)
 	g := interrupted(t, u, fate{loseBatch: true})
-	m := g.set.mirrors[0]
+	m := g.set.running()[0]
 	g.await("the step to end", g.quiet)
 	m.ledger.stage(m.intentKey("t", 0), []byte{intentVersion, 0xff})
 	g.stop()

@@ -33,7 +33,7 @@ type doubt struct {
 	sent   time.Time // zero if an earlier run sent it
 	newest int64     // the timestamp by which upstream expires the producer
 
-	losses, refusals, failedScans int
+	losses, refusals, corruptions, failedScans int
 }
 
 func (a *attempt) noteSend(newest int64) {
@@ -138,8 +138,8 @@ func (s *step) judgeError(l *load, err error) error {
 		s.m.notices.warn("upstream refuses the records' timestamps, so they are being replaced; check this gateway's clock",
 			err, "topic", s.target.name)
 		return nil
-	case errors.Is(err, kerr.CorruptMessage) && l.taken == 1 && a.refusals < corruptionsBeforePoison:
-		a.refusals++
+	case errors.Is(err, kerr.CorruptMessage) && l.taken == 1 && a.corruptions < corruptionsBeforePoison:
+		a.corruptions++
 		return err
 	case isAny(err, kerr.InvalidRecord, kerr.InvalidTimestamp, kerr.CorruptMessage):
 		s.isolate(l, err)
@@ -179,6 +179,9 @@ func (s *step) probe(p *part) {
 func (s *step) isolate(l *load, why error) {
 	p, a := l.part, l.part.attempt
 	if l.taken == 1 {
+		if a.larger != 0 { // upstream may have taken more of it before it came to reject this record
+			s.abandon(p, "upstream rejects a batch in doubt")
+		}
 		p.attempt, p.poison, p.limit = nil, why, 1
 		return
 	}

@@ -59,17 +59,6 @@ func (l *ledger) stage(key string, value []byte, moves ...broker.Move) {
 	}
 }
 
-// pin spares a partition's records up to end, also once a move that is already staged is written.
-func (l *ledger) pin(p *broker.Partition, end int64) {
-	l.mu.Lock()
-	if move, staged := l.moves[p]; staged {
-		move.PinnedTo = end
-		l.moves[p] = move
-	}
-	l.mu.Unlock()
-	l.hold.Pin(p, end)
-}
-
 // commit makes all that is staged durable. It gives up if the disk fails meanwhile.
 func (l *ledger) commit(ctx context.Context, hurry bool) error {
 	if fault := l.broker.Fault(); fault != nil && l.failed.Load() {

@@ -1,15 +1,22 @@
 package mirror
 
 import (
+	"crypto/tls"
 	"errors"
+	"io"
+	"log"
 	"log/slog"
 	"math/rand/v2"
+	"net/http/httptest"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
 
+	"ferry/bridge/mirror/internal/wire"
 	"ferry/configs"
 	"ferry/internal/faultproxy"
+	"ferry/internal/testcerts"
 	"ferry/storage/batch"
 )
 
@@ -108,7 +115,8 @@ func TestASlowBatchIsNotAStalledOne(t *testing.T) {
 }
 
 func TestTheWindowFollowsTheLink(t *testing.T) {
-	w, now := newWindow(1<<20, 0), time.Now()
+	w, now := newWindow(0), time.Now()
+	w.limit(1 << 20)
 	fly := func(rate int, roundTrip time.Duration) (took time.Duration) {
 		for range 60 {
 			trip, size := w.depart(), w.size()
@@ -233,7 +241,7 @@ func TestTheDailyBudgetSurvivesRestartsAndClockSteps(t *testing.T) {
 
 // quiet reports whether no step is running.
 func (g *gateway) quiet() bool {
-	m := g.set.mirrors[0]
+	m := g.set.running()[0]
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.urgent.steps+m.normal.steps+m.routings == 0
@@ -245,7 +253,7 @@ func TestAnIdleMirrorHasNoConnectionNoTimerAndNothingToWrite(t *testing.T) {
 	g := newGateway(t, u, func(m *configs.Mirror) { m.IdleTimeout, m.DailyBudget = 50*time.Millisecond, 1<<30 })
 	g.topic("t", 1)
 	g.start()
-	m := g.set.mirrors[0]
+	m := g.set.running()[0]
 	if next := m.schedule(m.ctx, false); !next.IsZero() || !g.quiet() || u.proxy.Stats().Connections != 0 {
 		t.Fatalf("with nothing to send, the mirror connects or looks again at %v", next)
 	}
@@ -297,7 +305,7 @@ func TestShortLivedConnectionsDoNotResetTheBackoff(t *testing.T) {
 
 func TestAWeeksOutageTakesAFewLinesAndANewCauseIsNews(t *testing.T) {
 	var logs logBuffer
-	n := notices{log: slog.New(slog.NewTextHandler(&logs, nil)), seen: map[string]*notice{}}
+	n := newNotices(slog.New(slog.NewTextHandler(&logs, nil)))
 	now := time.Now()
 	for range 7 * day / (20 * time.Second) {
 		now = now.Add(20 * time.Second)
@@ -306,5 +314,49 @@ func TestAWeeksOutageTakesAFewLinesAndANewCauseIsNews(t *testing.T) {
 	n.raise(now, "down", errors.New("no such host"))
 	if refused := logs.count("connection refused"); refused < 7 || refused > 12 || logs.count("no such host") != 1 {
 		t.Fatalf("got\n%s", logs.String())
+	}
+}
+
+func TestAWeeksOutageStaysQuietWhenItsCauseNeverReadsTheSame(t *testing.T) {
+	for name, c := range map[string]struct {
+		cause func(time.Time) string
+		most  int
+	}{
+		"a time":       {func(now time.Time) string { return "expired at " + strconv.FormatInt(now.Unix(), 10) }, 12},
+		"a request id": {func(time.Time) string { return "refused, see " + strconv.FormatUint(rand.Uint64(), 36) }, 12 + maxCauses},
+	} {
+		var logs logBuffer
+		n, now := newNotices(slog.New(slog.NewTextHandler(&logs, nil))), time.Now()
+		for range 7 * day / time.Minute {
+			now = now.Add(time.Minute)
+			n.raise(now, "down", errors.New(c.cause(now)))
+		}
+		if lines := logs.count("\n"); lines < 7 || lines > c.most {
+			t.Errorf("with %s, got\n%s", name, logs.String())
+		}
+	}
+}
+
+func TestAWrongClockIsNamedAsTheCauseOfARefusedCertificate(t *testing.T) {
+	t.Parallel()
+	authority := testcerts.New(t)
+	files := authority.Server()
+	pair, err := tls.LoadX509KeyPair(files.CertFile, files.KeyFile)
+	must(t, err)
+	server := httptest.NewUnstartedServer(nil)
+	server.TLS, server.Config.ErrorLog = &tls.Config{Certificates: []tls.Certificate{pair}}, log.New(io.Discard, "", 0)
+	server.StartTLS()
+	defer server.Close()
+	pool := wire.NewPool(wire.Options{
+		Seeds: []string{server.Listener.Addr().String()}, Meter: new(meter), StallTimeout: patience, IdleTimeout: patience,
+		TLS: func() (*tls.Config, error) {
+			config := authority.Client("gw-7")
+			config.Time = func() time.Time { return time.Unix(5, 0) }
+			return config, nil
+		},
+	})
+	defer pool.Close()
+	if _, err := pool.Any(t.Context()); err == nil || !strings.Contains(err.Error(), "check this gateway's clock") {
+		t.Fatalf("got %v", err)
 	}
 }

@@ -83,14 +83,19 @@ func (w *workshop) reserve(ctx context.Context, n int) int {
 // outbox bounds the batches that are assembled and not yet written. The window alone would not,
 // since it goes by estimates, and a batch has at least one record however large.
 type outbox struct {
-	limit int64
+	limit atomic.Int64
 	held  atomic.Int64
 	turn  chan struct{}
 	freed chan struct{}
 }
 
-func newOutbox(limit int) *outbox {
-	return &outbox{limit: int64(limit), turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
+func newOutbox() *outbox {
+	return &outbox{turn: make(chan struct{}, 1), freed: make(chan struct{}, 1)}
+}
+
+func (o *outbox) setLimit(limit int) {
+	o.limit.Store(int64(limit))
+	signal(o.freed)
 }
 
 // admit waits until the outbox is under its limit, and then lets fill add to it.
@@ -101,7 +106,7 @@ func (o *outbox) admit(ctx context.Context, fill func() int) (remove func(), err
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	for o.held.Load() >= o.limit {
+	for o.held.Load() >= o.limit.Load() {
 		select {
 		case <-o.freed:
 		case <-ctx.Done():

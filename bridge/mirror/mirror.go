@@ -9,7 +9,7 @@ package mirror
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -39,12 +39,6 @@ const (
 	stopPatience    = 2 * time.Second
 )
 
-// Set is the running mirrors of one broker.
-type Set struct {
-	broker  *broker.Broker
-	mirrors []*mirror
-}
-
 // mirror is the uplink to one cluster.
 type mirror struct {
 	config   configs.Mirror
@@ -59,7 +53,7 @@ type mirror struct {
 	meter    *meter
 	window   *window
 	pool     *wire.Pool
-	counters counters
+	counters *counters
 	answered atomic.Bool // upstream has let this run past the handshake
 
 	wake, topics chan struct{}
@@ -81,67 +75,38 @@ type mirror struct {
 	lastDelivery   time.Time
 }
 
-// Holds says what the broker must keep for these mirrors; it is for broker.Options.
-func Holds(mirrors []configs.Mirror) []broker.HoldSpec {
-	var holds []broker.HoldSpec
-	for _, m := range mirrors {
-		holds = append(holds, broker.HoldSpec{Name: m.Name, Topics: m.Topics})
-	}
-	return holds
-}
-
-// Start runs mirrors until Close. The broker must have been opened with their Holds.
-func Start(b *broker.Broker, mirrors []configs.Mirror, log *slog.Logger) (*Set, error) {
-	set, shop := &Set{broker: b}, newWorkshop(b.Budget())
-	for _, config := range mirrors {
-		m, err := newMirror(b, config, shop, b.Budget().Size()/windowShare/len(mirrors), log)
-		if err == nil {
-			set.mirrors = append(set.mirrors, m)
-			err = m.start()
-		}
-		if err != nil {
-			set.Close()
-			return nil, fmt.Errorf("mirror %s: %w", config.Name, err)
-		}
-	}
-	return set, nil
-}
-
-// Close stops the mirrors and stores their positions. Call it before closing the broker.
-func (s *Set) Close() {
-	var stopping sync.WaitGroup
-	for _, m := range s.mirrors {
-		stopping.Go(m.close)
-	}
-	stopping.Wait()
-}
-
-func newMirror(b *broker.Broker, config configs.Mirror, shop *workshop, maxWindow int, log *slog.Logger) (*mirror, error) {
+// newMirror has no effect until start.
+func newMirror(b *broker.Broker, config configs.Mirror, shop *workshop, log *slog.Logger) (*mirror, error) {
 	codec, err := batch.ParseCodec(config.Compression)
 	if err != nil {
 		return nil, err
 	}
-	hold := b.Hold(config.Name)
-	if hold == nil {
-		return nil, fmt.Errorf("the broker keeps no records for it")
-	}
 	log = log.With("mirror", config.Name)
 	m := &mirror{
-		config: config, codec: codec, prefix: statePrefix(config.Name), broker: b, hold: hold, workshop: shop,
-		log: log, notices: &notices{log: log, seen: map[string]*notice{}}, ledger: newLedger(b, hold),
-		window: newWindow(max(maxWindow, minWindow), int64(config.RateLimit)),
-		wake:   make(chan struct{}, 1), topics: make(chan struct{}, 1), targets: map[string]*target{},
+		config: config, codec: codec, prefix: statePrefix(config.Name), broker: b, workshop: shop,
+		log: log, notices: newNotices(log), counters: new(counters), window: newWindow(int64(config.RateLimit)),
+		wake: make(chan struct{}, 1), topics: make(chan struct{}, 1), targets: map[string]*target{},
 	}
-	m.urgent.outbox, m.normal.outbox = newOutbox(m.window.most), newOutbox(m.window.most)
+	m.urgent.outbox, m.normal.outbox = newOutbox(), newOutbox()
 	m.meter = &meter{
 		rate: int64(config.RateLimit), budget: int64(config.DailyBudget), uptime: b.Uptime,
 		store: func(value []byte) { m.ledger.stage(m.prefix+spendingKey, value) },
 	}
-	m.pool = wire.NewPool(wire.Options{
-		Seeds: config.Brokers, TLS: config.TLS.Config, SASL: mechanism(config.SASL), Meter: m.meter,
-		StallTimeout: config.StallTimeout, IdleTimeout: config.IdleTimeout,
-	})
 	return m, nil
+}
+
+// shareMemory sizes the mirror as one of so many.
+func (m *mirror) shareMemory(mirrors int) {
+	most := max(m.broker.Budget().Size()/windowShare/mirrors, minWindow)
+	m.window.limit(most)
+	m.urgent.outbox.setLimit(most)
+	m.normal.outbox.setLimit(most)
+}
+
+// succeed takes over the figures of the stopped mirror that this one replaces.
+func (m *mirror) succeed(old *mirror) {
+	m.counters, m.link.outages, m.lastDelivery = old.counters, old.link.outages, old.lastDelivery
+	m.meter.sent, m.meter.received = old.meter.sent, old.meter.received
 }
 
 func statePrefix(name string) string { return "mirror/" + name + "/" }
@@ -160,18 +125,27 @@ func mechanism(config *configs.SASL) sasl.Mechanism {
 	return plain.Auth{User: config.Username, Pass: config.Password}.AsMechanism()
 }
 
+// start runs the mirror until close, which must follow only if there is no error.
 func (m *mirror) start() error {
-	ctx, cancel := context.WithCancel(context.Background())
-	unwatch := m.broker.NotifyTopics(m.topics)
-	m.ctx, m.stop = ctx, func() { cancel(); unwatch() }
-
+	if m.hold = m.broker.Hold(m.config.Name); m.hold == nil {
+		return errors.New("the broker keeps no records for it")
+	}
+	m.ledger = newLedger(m.broker, m.hold)
 	spending, err := m.broker.State().Get(m.prefix + spendingKey)
 	if err != nil {
 		return err
 	}
 	m.meter.load(spending)
+	m.pool = wire.NewPool(wire.Options{
+		Seeds: m.config.Brokers, TLS: m.config.TLS.Config, SASL: mechanism(m.config.SASL), Meter: m.meter,
+		StallTimeout: m.config.StallTimeout, IdleTimeout: m.config.IdleTimeout,
+	})
+	ctx, cancel := context.WithCancel(context.Background())
+	unwatch := m.broker.NotifyTopics(m.topics)
+	m.ctx, m.stop = ctx, func() { cancel(); unwatch() }
 	m.refreshFeeds()
 	if err := m.recoverFlights(); err != nil {
+		m.close()
 		return err
 	}
 	m.workers.Go(func() { m.run(ctx) })
@@ -203,7 +177,9 @@ func (m *mirror) close() {
 	for _, f := range m.feeds {
 		for _, l := range f.lanes {
 			l.unwatch()
+			m.hold.Pin(l.partition, 0) // an intent's pin is stored with it
 		}
+		m.hold.SetRefused(f.topic, false)
 	}
 	m.meter.settle()
 	ctx, cancel := context.WithTimeout(context.Background(), stopPatience)

@@ -63,7 +63,7 @@ func (m *mirror) advance(s *step) {
 	for i, span := range s.spans {
 		l := s.feed.lanes[span.partition]
 		l.position = max(l.position, s.reached(i))
-		m.ledger.pin(l.partition, span.to)
+		m.hold.Pin(l.partition, span.to)
 	}
 	if s.recorded || !s.void {
 		s.stage()
@@ -76,6 +76,9 @@ func (m *mirror) endRouting(ctx context.Context, t *target, r *route, err error,
 	defer signal(m.wake)
 	t.routing = false
 	m.routings--
+	if err == nil && t.route != nil && t.route.id == r.id && r.lags(t.route.partitions()) {
+		err = errLagging
+	}
 	if err != nil {
 		if ctx.Err() == nil {
 			m.failed(t, &t.retry, err, started, false)

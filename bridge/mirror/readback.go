@@ -120,7 +120,7 @@ func (s *step) scan(ctx context.Context, conn *wire.Conn, partition int32, a *at
 
 // age is how old the batch looks to an upstream whose clock agrees with this one.
 func (a *attempt) age(now int64) time.Duration {
-	if a.newest < earliestPlausible || now < earliestPlausible {
+	if a.newest < earliestPlausible || now < earliestClock {
 		return 1<<63 - 1
 	}
 	return time.Duration(min(max(now-a.newest, 0), 1<<40)) * time.Millisecond

@@ -23,6 +23,8 @@ const (
 	noTimestamp = -1
 	// earliestPlausible is 2020-01-01. Boards without a clock boot at 1970, 2000, or their image's date.
 	earliestPlausible = 1_577_836_800_000
+	// earliestClock is 2025-01-01, before Ferry: a clock that says less has only its image's date.
+	earliestClock = 1_735_689_600_000
 	// Kafka 4 refuses what is over an hour ahead of its own clock.
 	plausibleLead = int64(30 * time.Minute / time.Millisecond)
 	strictAge     = int64(time.Minute / time.Millisecond)
@@ -44,11 +46,11 @@ type stamp struct {
 }
 
 func (s stamp) correct(timestamp int64) int64 {
-	clockUnset := s.now < earliestPlausible
+	clockUnset := s.now < earliestClock
 	switch {
 	case timestamp == noTimestamp, s.level == stampNone:
 		return noTimestamp
-	case clockUnset && (timestamp < earliestPlausible || s.level == stampStrict):
+	case clockUnset && (timestamp < earliestClock || s.level == stampStrict):
 		return noTimestamp // Kafka then ages the record by its arrival
 	case clockUnset:
 		return timestamp

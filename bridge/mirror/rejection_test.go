@@ -216,6 +216,7 @@ func TestARefusedCodecGivesWayToAPlainerOne(t *testing.T) {
 func TestImplausibleTimestampsAreCorrected(t *testing.T) {
 	today := time.Date(2027, 3, 1, 12, 0, 0, 0, time.UTC)
 	boot, tomorrow, lastWeek, none := time.UnixMilli(5000), today.Add(24*time.Hour), today.Add(-7*24*time.Hour), time.UnixMilli(-1)
+	image := time.Date(2023, 5, 3, 0, 0, 0, 0, time.UTC)
 	for name, c := range map[string]struct{ clock, record, want time.Time }{
 		"1970":                  {today, boot, today},
 		"tomorrow":              {today, tomorrow, today},
@@ -223,6 +224,8 @@ func TestImplausibleTimestampsAreCorrected(t *testing.T) {
 		"the clock is unset":    {boot, boot, none},
 		"unset, a true time":    {boot, lastWeek, lastWeek},
 		"unset, tomorrow":       {boot, tomorrow, none},
+		"the image's date":      {image, image, none},
+		"that, a true time":     {image, lastWeek, lastWeek},
 		"the clock is fast":     {tomorrow, tomorrow, none},
 	} {
 		t.Run(name, func(t *testing.T) {

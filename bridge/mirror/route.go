@@ -19,7 +19,10 @@ import (
 // zstdSinceProduce is the first version of Produce that may carry zstd.
 const zstdSinceProduce = 7
 
-var errMoved = errors.New("upstream's cluster or topic has changed")
+var (
+	errMoved   = errors.New("upstream's cluster or topic has changed")
+	errLagging = errors.New("an upstream broker does not know all of the topic's partitions yet")
+)
 
 // route is what upstream said of a topic at one moment. It never changes.
 type route struct {
@@ -29,9 +32,14 @@ type route struct {
 	leaders  []string // by partition; empty where there is none
 	readable bool     // as far as upstream tells
 	zstd     bool
+	named    bool // upstream gave a topic id
 }
 
 func (r *route) partitions() int32 { return int32(len(r.leaders)) }
+
+// lags reports whether the route comes from a broker that has yet to hear of an increase to so many
+// partitions. Without a topic id, fewer partitions may as well mean another topic.
+func (r *route) lags(partitions int32) bool { return r.named && r.partitions() < partitions }
 
 // destination identifies both ends of a flight. An intent holds only while neither is re-created.
 func (r *route) destination(f *feed) uint64 {
@@ -105,6 +113,7 @@ func (m *mirror) describe(ctx context.Context, conn *wire.Conn, name string, aut
 		return nil, errors.New("the topic has no partitions upstream yet")
 	}
 	r.id = fingerprint(r.cluster, name, string(topic.TopicID[:]))
+	r.named = topic.TopicID != [16]byte{}
 	r.readable = topic.AuthorizedOperations == math.MinInt32 || topic.AuthorizedOperations&(1<<kmsg.ACLOperationRead) != 0
 	r.leaders = leaders(response.Brokers, topic.Partitions)
 	conn.Verify(r.id)

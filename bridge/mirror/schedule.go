@@ -254,7 +254,7 @@ func (r *round) start(c candidate, o order, t *traffic, charge int) {
 func (m *mirror) newFlight(c candidate, r *route) *flight {
 	slices.SortFunc(c.spans, func(a, b span) int { return cmp.Compare(a.to-a.from, b.to-b.from) })
 	for _, s := range c.spans {
-		m.ledger.pin(c.feed.lanes[s.partition].partition, s.to)
+		m.hold.Pin(c.feed.lanes[s.partition].partition, s.to)
 	}
 	return &flight{
 		intent: intent{destination: r.destination(c.feed), partitions: r.partitions(), spans: c.spans},

@@ -81,8 +81,10 @@ type counters struct {
 // Status describes every mirror, those that have left the configuration included.
 func (s *Set) Status() []Status {
 	all := []Status{}
-	for _, m := range s.mirrors {
-		all = append(all, m.status())
+	for _, m := range s.running() {
+		if !m.hold.Orphaned() {
+			all = append(all, m.status())
+		}
 	}
 	for _, hold := range s.broker.Holds() {
 		if hold.Orphaned() {
@@ -114,8 +116,10 @@ func orphanStatus(b *broker.Broker, hold *broker.Hold) Status {
 func (m *mirror) status() Status {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.refreshFeeds() // a topic that the scheduler has yet to see is owed too
-	c := &m.counters
+	if !m.closing {
+		m.refreshFeeds() // a topic that the scheduler has yet to see is owed too
+	}
+	c := m.counters
 	s := Status{
 		Name: m.config.Name, Outages: m.link.outages, Topics: []TopicStatus{},
 		Records: c.records.Load(), Batches: c.batches.Load(), ReadBack: c.confirmed.Load(), Looped: c.looped.Load(),

@@ -41,6 +41,8 @@ type upstream struct {
 	// onlyNewest drops what is still on its way over a connection that the mirror has replaced.
 	onlyNewest bool
 	newest     net.Conn
+	// lagging is how many more answers leave out each topic's last partition.
+	lagging int
 	// script may decide a batch's fate before the usual rules do.
 	script func(topic string, b batch.Batch) fate
 }
@@ -205,6 +207,10 @@ func (u *upstream) metadata(request *kmsg.MetadataRequest, r *kmsg.MetadataRespo
 		for i := range topic.partitions {
 			described.Partitions = append(described.Partitions, kmsg.MetadataResponseTopicPartition{Partition: int32(i), Leader: int32(i % 2)})
 		}
+	}
+	if u.lagging > 0 {
+		u.lagging--
+		described.Partitions = described.Partitions[:len(described.Partitions)-1]
 	}
 	r.Topics = append(r.Topics, described)
 }

@@ -17,9 +17,10 @@ const (
 // window is how many wire bytes may be on their way: what the link delivers in a round trip
 // plus queueTarget.
 type window struct {
-	first, most int
+	first int
 
 	mu        sync.Mutex
+	most      int
 	bytes     int
 	roundTrip time.Duration // the quickest reply; 0: none yet
 	delivered int64
@@ -31,12 +32,19 @@ type trip struct {
 	delivered int64
 }
 
-func newWindow(most int, rateLimit int64) *window {
-	first := min(firstWindow, most)
+func newWindow(rateLimit int64) *window {
+	first := firstWindow
 	if rateLimit > 0 {
 		first = int(max(min(int64(first), rateLimit), minWindow))
 	}
-	return &window{first: first, most: most, bytes: first}
+	return &window{first: first, most: first, bytes: first}
+}
+
+// limit sets the most that the window may grow to.
+func (w *window) limit(most int) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.most, w.bytes = most, min(w.bytes, most)
 }
 
 func (w *window) size() int {

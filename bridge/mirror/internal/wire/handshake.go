@@ -3,6 +3,7 @@ package wire
 import (
 	"bufio"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -85,7 +86,12 @@ func (c *Conn) encrypt() error {
 		return err
 	}
 	client := tls.Client(c.socket, config)
-	if err := client.HandshakeContext(c.pool.ctx); err != nil {
+	err = client.HandshakeContext(c.pool.ctx)
+	if invalid, ok := errors.AsType[x509.CertificateInvalidError](err); ok && invalid.Reason == x509.Expired {
+		return fmt.Errorf("TLS handshake: upstream's certificate is valid only from %s to %s; check this gateway's clock, or renew it",
+			invalid.Cert.NotBefore.Format(time.DateOnly), invalid.Cert.NotAfter.Format(time.DateOnly))
+	}
+	if err != nil {
 		return fmt.Errorf("TLS handshake: %v", errors.Unwrap(newLinkError(c.addr, err))) //nolint:errorlint // keeps the prefix
 	}
 	c.mu.Lock()
