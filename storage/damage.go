@@ -30,7 +30,7 @@ func (l *Log) verify(suspect *suspicion) error {
 	}
 	l.mu.Lock()
 	was, synced := seg.contents, seg.synced
-	lenient := seg.outOfPatience(suspect.cause, s.Uptime())
+	lenient := s.opts.Impatient || seg.outOfPatience(suspect.cause, s.Uptime())
 	l.mu.Unlock()
 	if suspect.cause != nil && !lenient {
 		return suspect.cause

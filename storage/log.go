@@ -198,7 +198,7 @@ func (l *Log) openForWriting(seg *segment) error {
 	}
 	f, err := l.store.fs.OpenWrite(l.segmentPath(seg.base, logSuffix))
 	if err == nil {
-		seg.file = f
+		seg.file = mendingFile{f, l, seg}
 	}
 	return err
 }

@@ -2,6 +2,7 @@ package storage
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"syscall"
 	"time"
@@ -58,4 +59,50 @@ func (f *patientFile) ReadAt(buf []byte, pos int64) (int, error) {
 	bad, err := readPages(f.File, buf, pos)
 	f.gaveUp = f.gaveUp || bad
 	return len(buf), err
+}
+
+// mendingFile lets writes to a segment get past a bad sector. The kernel must
+// read a page to change part of it, so a bad one at the segment's end would
+// otherwise fail every commit, and every start.
+type mendingFile struct {
+	vfs.File
+	log     *Log
+	segment *segment
+}
+
+// WriteAt gives up what such a page held, which readers then report as damage.
+func (f mendingFile) WriteAt(data []byte, pos int64) (int, error) {
+	n, err := f.File.WriteAt(data, pos)
+	if !isMediaError(err) || !f.outOfPatience(err) {
+		return n, err
+	}
+	mended := false
+	for _, at := range []int64{pos, pos + int64(len(data)) - 1} {
+		page, start, probe := make([]byte, pageSize), at&^(pageSize-1), patientFile{File: f.File}
+		if readPadded(&probe, page, start) != nil || !probe.gaveUp {
+			continue
+		}
+		if _, err := f.File.WriteAt(page, start); err != nil {
+			return 0, err
+		}
+		mended = true
+		f.log.store.incident(fmt.Sprintf("%s/%s%s has a page at byte %d that the disk cannot read; it is written anew",
+			f.log.folder, segmentName(f.segment.base), logSuffix, start))
+	}
+	if !mended {
+		return n, err
+	}
+	f.segment.mended.Store(true)
+	if f.log.store.owner != nil {
+		f.log.store.cuts.redo.Store(true) // the journal may still have some of the page
+	}
+	return f.File.WriteAt(data, pos)
+}
+
+// outOfPatience is true at once during recovery, which has only patientFile's few seconds.
+func (f mendingFile) outOfPatience(cause error) bool {
+	l := f.log
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.store.owner == nil || f.segment.outOfPatience(cause, l.store.Uptime())
 }

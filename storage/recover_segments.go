@@ -218,7 +218,7 @@ func (ld *logLoader) scanTail(seg *segment, knownHoles []hole, durable journalle
 	s := ld.store
 	fileSize := ld.files[seg.base].size
 	lastCommit := int64(s.space.maxGroup + s.opts.MaxBatchBytes)
-	sure := !s.recovery.stateMissing && !s.recovery.JournalDamaged
+	sure := !s.recovery.stateMissing && !s.recovery.JournalDamaged && !seg.mended.Load()
 	err := ld.withScanner(seg.base, max(fileSize, durable.size), math.MaxInt64, func(sc *scanner) error {
 		patient := new(patientFile)
 		if f, exists := sc.file.(vfs.File); exists {

@@ -4,6 +4,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"ferry/storage/batch"
@@ -40,6 +41,8 @@ type segment struct {
 	// syncing keeps one sync from swallowing the error that is owed to another.
 	syncing sync.Mutex
 	linked  bool // the file's name is durable; guarded by syncing
+	// mended says that an unreadable page was zeroed, so zeros do not prove a torn write.
+	mended atomic.Bool
 }
 
 // contents is what a scan of a segment's file finds.

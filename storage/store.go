@@ -54,6 +54,9 @@ type Options struct {
 	JournalBytes   int64 // size of each half of the journal; zero derives it from MaxBytes
 	MaxBatchBytes  int
 	CommitInterval time.Duration
+	// Impatient passes over unreadable pages at once. It is for a view of the
+	// folder, where giving up loses nothing.
+	Impatient bool
 }
 
 // Owner is the layer above, whose own state must be saved in step with the logs.

@@ -65,13 +65,15 @@ func (r *Report) Whole() bool {
 }
 
 // Open recovers a folder in memory. It refuses that of a running gateway.
-func Open(dir string) (*Folder, error) {
-	if err := storage.CheckFolder(vfs.OS, dir); err != nil {
+func Open(dir string) (*Folder, error) { return open(vfs.OS, dir) }
+
+func open(disk vfs.FS, dir string) (*Folder, error) {
+	if err := storage.CheckFolder(disk, dir); err != nil {
 		return nil, err
 	}
 	store, err := storage.Open(storage.Options{
-		Dir: dir, FS: newView(vfs.OS), Clock: clock.System, Logger: slog.New(slog.DiscardHandler),
-		OpenState: openState, MaxBytes: 1 << 30, MaxBatchBytes: 1 << 20,
+		Dir: dir, FS: newView(disk), Clock: clock.System, Logger: slog.New(slog.DiscardHandler),
+		OpenState: openState, MaxBytes: 1 << 30, MaxBatchBytes: 1 << 20, Impatient: true,
 	})
 	if errors.Is(err, vfs.ErrLocked) {
 		return nil, fmt.Errorf("a gateway is running on %s, or another inspection is: stop it first, or ask it with 'ferry status'", dir)

@@ -156,16 +156,21 @@ type viewFile struct {
 func (f viewFile) ReadAt(b []byte, off int64) (int, error) {
 	want := b[:max(0, min(int64(len(b)), f.size-off))]
 	clear(want)
-	if err := f.readSource(want[:max(0, min(int64(len(want)), f.sourceSize-off))], off); err != nil {
-		return 0, err
-	}
-	for done := 0; done < len(want) && len(f.pages) > 0; {
+	// A page that was written is not read from the source, where it may be a bad sector.
+	for done := 0; done < len(want); {
 		at := off + int64(done)
-		part := want[done:min(len(want), done+int(pageSize-at%pageSize))]
-		if page, written := f.pages[at/pageSize]; page != nil {
+		part := want[done:]
+		page, written := f.pages[at/pageSize]
+		if written {
+			part = part[:min(len(part), int(pageSize-at%pageSize))]
+		} else {
+			part = part[:f.unwritten(at, len(part))]
+			if err := f.readSource(part[:max(0, min(int64(len(part)), f.sourceSize-at))], at); err != nil {
+				return done, err
+			}
+		}
+		if page != nil {
 			copy(part, page[at%pageSize:])
-		} else if written {
-			clear(part)
 		}
 		done += len(part)
 	}
@@ -173,6 +178,16 @@ func (f viewFile) ReadAt(b []byte, off int64) (int, error) {
 		return len(want), io.EOF
 	}
 	return len(want), nil
+}
+
+// unwritten returns how many of the n bytes at off come before a written page.
+func (f viewFile) unwritten(off int64, n int) int {
+	for i := off/pageSize + 1; i*pageSize < off+int64(n); i++ {
+		if _, written := f.pages[i]; written {
+			return int(i*pageSize - off)
+		}
+	}
+	return n
 }
 
 func (f viewFile) readSource(b []byte, off int64) error {
@@ -192,8 +207,10 @@ func (f viewFile) WriteAt(b []byte, off int64) (int, error) {
 	for done := 0; done < len(b); {
 		at := off + int64(done)
 		page := make([]byte, pageSize)
-		if _, err := f.ReadAt(page, at-at%pageSize); err != nil && !errors.Is(err, io.EOF) {
-			return done, err
+		if partial := at%pageSize > 0 || len(b)-done < pageSize; partial {
+			if _, err := f.ReadAt(page, at-at%pageSize); err != nil && !errors.Is(err, io.EOF) {
+				return done, err
+			}
 		}
 		done += copy(page[at%pageSize:], b[done:])
 		if !slices.ContainsFunc(page, func(c byte) bool { return c != 0 }) {

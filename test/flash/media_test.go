@@ -6,52 +6,23 @@ import (
 	"syscall"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"ferry/broker"
 	"ferry/storage/batch"
 	"ferry/storage/vfs"
 )
 
-// badSector is a disk that cannot read one byte of one file.
-type badSector struct {
-	vfs.FS
-	name string
-	at   int64
-}
-
-type badFile struct {
-	vfs.File
-	at int64
-}
-
-func (d badSector) Open(name string) (vfs.File, error)      { return d.wrap(name, d.FS.Open) }
-func (d badSector) OpenWrite(name string) (vfs.File, error) { return d.wrap(name, d.FS.OpenWrite) }
-
-func (d badSector) wrap(name string, open func(string) (vfs.File, error)) (vfs.File, error) {
-	f, err := open(name)
-	if err == nil && name == d.name {
-		f = badFile{f, d.at}
-	}
-	return f, err
-}
-
-func (f badFile) ReadAt(b []byte, off int64) (int, error) {
-	if off <= f.at && f.at < off+int64(len(b)) {
-		return 0, syscall.EIO
-	}
-	return f.File.ReadAt(b, off)
-}
-
 func TestABadSectorInTheJournalDoesNotStopAStart(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		r := newRig(t, smallJournal)
 		r.checkpoint()
 		r.add(5, 2, 100)
-		disk := badSector{FS: r.disk().Crash(nil)}
+		var disk vfs.FS = r.disk().Crash(nil)
 		for _, name := range files(t, disk, dataDir+"/journal", "") {
-			data, _ := vfs.ReadFile(disk.FS, name, 1<<20)
+			data, _ := vfs.ReadFile(disk, name, 1<<20)
 			if at := bytes.Index(data, value(4, 100)); at >= 0 {
-				disk.name, disk.at = name, int64(at)
+				disk = vfs.WithBadPage(disk, name, int64(at))
 			}
 		}
 		after := r.on(t, disk)
@@ -89,11 +60,11 @@ func TestDamageAmongUncheckpointedBatchesIsNotTakenForATornTail(t *testing.T) {
 			t.Errorf("the torn log ends at %d", end)
 		}
 
-		after = r.on(t, badSector{r.disk().Crash(nil), name, int64(size / 2)})
+		after = r.on(t, vfs.WithBadPage(r.disk().Crash(nil), name, int64(size*3/2)))
 		if !strings.Contains(after.log.String(), "damage") {
 			t.Errorf("it says nothing of the bad sector:\n%s", after.log)
 		}
-		wantOffsets(t, "missing around a bad sector", after.missing(8), span(0, 2))
+		wantOffsets(t, "missing around a bad sector", after.missing(8), span(2, 4))
 	})
 }
 
@@ -113,9 +84,52 @@ func TestABadSectorBeforeTheTailDoesNotStopAStart(t *testing.T) {
 	must(t, send(r, 0))
 	r.checkpoint()
 	must(t, send(r, 1))
-	after := r.on(t, badSector{r.disk().Crash(nil), lastSegment(t, r.disk()), 10})
+	after := r.on(t, vfs.WithBadPage(r.disk().Crash(nil), lastSegment(t, r.disk()), 10))
 	must(t, send(after, 2))
 	if end := after.partition().LogEnd(); end != 3 {
 		t.Errorf("the log ends at %d", end)
 	}
+}
+
+// The page where a segment ends is the likeliest to go bad in a power cut, and
+// appends cannot change part of it.
+func TestABadSectorAtASegmentsEndStopsNeitherAStartNorIngest(t *testing.T) {
+	for name, journalled := range map[string]int{"after a checkpoint": 0, "under the journal's records": 3} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r := newRig(t, smallJournal, func(o *broker.Options) { o.Clock = bubbleClock{time.Now()} })
+				r.add(3, 1, 10_000)
+				r.checkpoint()
+				end := r.partition().Bytes()
+				r.add(journalled, 1, 10_000)
+				disk := r.disk().Crash(nil)
+
+				after := r.on(t, vfs.WithBadPage(disk, lastSegment(t, disk), end-1))
+				after.add(2, 1, 10_000)
+				total := int64(3 + journalled + 2)
+				wantOffsets(t, "missing", after.missing(total), []int64{2})
+				after.upkeep()
+				wantOffsets(t, "reported", after.reported(), []int64{2})
+				after.checkpoint()
+				wantOffsets(t, "missing after a power cut", r.on(t, disk.Crash(nil)).missing(total), []int64{2})
+			})
+		})
+	}
+}
+
+func TestAFaultThatPassesCostsNoPage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, smallJournal, func(o *broker.Options) { o.Clock = bubbleClock{time.Now()} })
+		r.add(3, 1, 1000)
+		r.checkpoint()
+		until := time.Now().Add(30 * time.Second)
+		r.disk().SetHook(func(op vfs.Op, name string) error {
+			if (op == vfs.OpRead || op == vfs.OpWrite) && strings.HasSuffix(name, ".log") && time.Now().Before(until) {
+				return syscall.EIO
+			}
+			return nil
+		})
+		r.add(1, 1, 1000)
+		wantOffsets(t, "missing", r.missing(4), nil)
+	})
 }
