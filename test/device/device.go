@@ -69,12 +69,19 @@ func (p *Publisher) Publish(topic string, payload []byte) error {
 // Close drops the connection.
 func (p *Publisher) Close() error { return p.conn.Close() }
 
+const pingresp = 0xd0
+
 func (p *Publisher) expect(want [4]byte, patience time.Duration) error {
 	if err := p.conn.SetReadDeadline(time.Now().Add(patience)); err != nil {
 		return err
 	}
 	var got [4]byte
-	if _, err := io.ReadFull(p.in, got[:]); err != nil {
+	for got[0] = pingresp; got[0] == pingresp; { // a full gateway sends those unasked
+		if _, err := io.ReadFull(p.in, got[:2]); err != nil {
+			return err
+		}
+	}
+	if _, err := io.ReadFull(p.in, got[2:]); err != nil {
 		return err
 	}
 	if got != want {
