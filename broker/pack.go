@@ -18,13 +18,20 @@ func worthPacking(seg storage.Segment) bool {
 	return !seg.Packed && !seg.Damaged && seg.LooseBytes >= max(minPackBytes, seg.Bytes/4)
 }
 
-// packBacklog packs what has been waiting for a mirror, and when ingest is
-// quiet, everything. Records that flow straight through are not written twice.
+// packBacklog packs what has been waiting for a mirror, at once if space is
+// low, and when ingest is quiet, everything. Records that flow straight through
+// are not written twice.
 func (b *Broker) packBacklog(ctx context.Context, p *Partition) error {
 	return b.pack(ctx, p, func(seg storage.Segment) bool {
-		backlog := b.holds.owedFrom(p) < seg.End && b.Uptime()-seg.Touched >= quietAfter
+		backlog := b.holds.owedFrom(p) < seg.End && (b.Uptime()-seg.Touched >= quietAfter || b.runningLow())
 		return b.upkeep.waiting.Load() == 0 && (backlog || b.store.Quiet() >= quietAfter)
 	})
+}
+
+// runningLow is false beyond a limit, where a rewrite may well not fit.
+func (b *Broker) runningLow() bool {
+	room := b.store.Usage().Room
+	return room >= 0 && room < b.headroom()
 }
 
 // pack turns the small batches of each wanted segment into large gzip ones,

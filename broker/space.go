@@ -144,10 +144,11 @@ func (b *Broker) markCrowding() {
 
 // reclaim tries each way of making room in turn, the harmless ones first.
 func (b *Broker) reclaim(ctx context.Context, need int64, claim storage.Claim) error {
-	generous := need + b.headroom()
 	steps := []func() error{
-		func() error { return b.trimDelivered(ctx, generous, true, claim) },
-		func() error { return b.shrink(ctx, generous) },
+		func() error { return b.trimDelivered(ctx, need+b.headroom(), true, claim) },
+		// Rewriting is slow, so an append waits for no more than it needs. Upkeep does the rest.
+		func() error { return b.shrink(ctx, need, false) },
+		func() error { return b.shrink(ctx, need, true) },
 	}
 	if b.opts.DropOldest {
 		steps = append(steps, func() error { return b.dropOwed(ctx, need+b.headroom()/4) })
@@ -252,11 +253,8 @@ func (b *Broker) settle(ctx context.Context, urgent bool, plan func() []victim) 
 	}, err
 }
 
-// shrink packs and compacts until there is the wanted room.
-func (b *Broker) shrink(ctx context.Context, want int64) error {
-	if usage := b.store.Usage(); usage.DiskFull && usage.Room+usage.Logs < slackBytes {
-		return nil
-	}
+// sealForRewrite settles whatever packing or compaction could shrink.
+func (b *Broker) sealForRewrite(ctx context.Context) error {
 	var rolls []*Partition
 	unsettled := false
 	for p := range b.catalog.Load().eachPartition {
@@ -270,9 +268,21 @@ func (b *Broker) shrink(ctx context.Context, want int64) error {
 			}
 		}
 	}
+	if !unsettled && len(rolls) == 0 {
+		return nil
+	}
+	return b.seal(ctx, rolls)
+}
+
+// shrink packs and compacts settled segments until there is the wanted room.
+// If urgent, it seals the others first.
+func (b *Broker) shrink(ctx context.Context, want int64, urgent bool) error {
+	if usage := b.store.Usage(); usage.DiskFull && usage.Room+usage.Logs < slackBytes {
+		return nil
+	}
 	var errs []error
-	if unsettled || len(rolls) > 0 {
-		errs = append(errs, b.seal(ctx, rolls))
+	if urgent {
+		errs = append(errs, b.sealForRewrite(ctx))
 	}
 	enough := func() bool { return b.store.Usage().Room >= want }
 	for p := range b.catalog.Load().eachPartition {

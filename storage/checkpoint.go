@@ -296,7 +296,7 @@ func (s *Store) finishCheckpoint(c *cut) {
 			sc.log.settle(sc, dirty)
 		}
 	}
-	s.overlay.flushing = nil
+	s.overlay.flushing, s.space.excess = nil, s.journal.excess()
 	s.cuts.current, s.cuts.spareBusy = nil, false
 	s.mu.Unlock()
 	s.counters.checkpoints.Add(1)

@@ -77,6 +77,11 @@ func (j *journal) close() error {
 	return errors.Join(errs...)
 }
 
+// excess is what the halves still take beyond their size.
+func (j *journal) excess() int64 {
+	return max(0, j.active.size-j.halfBytes) + max(0, j.spare.size-j.halfBytes)
+}
+
 func (f *journalFile) empty() bool { return f.end == pageSize }
 func (f *journalFile) room() int64 { return f.size - f.end }
 

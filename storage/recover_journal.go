@@ -149,11 +149,13 @@ func (s *Store) readyJournal() error {
 	if j.active.size < j.halfBytes {
 		_ = j.active.resize(j.halfBytes) // it works at its old size too
 	}
-	largest := max(j.halfBytes, j.active.size, j.spare.size)
+	if j.active.size > j.halfBytes && s.cuts.wanted == nil {
+		s.cuts.wanted = make(chan struct{}) // max_bytes was lowered, and only a free half can shrink
+	}
 	smallest := max(min(j.halfBytes, j.active.size, j.spare.size), min(j.halfBytes, minJournalBytes))
 	ballast := s.space.ballast
 	s.space = newSpace(s.opts, smallest)
-	s.space.fixed += 2 * (largest - j.halfBytes)
+	s.space.excess = j.excess()
 	s.space.ballast = ballast
 	return s.fs.SyncDir(s.path(journalDir))
 }

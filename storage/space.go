@@ -32,6 +32,7 @@ type space struct {
 	logs    int64 // charged to segments and folders
 	state   int64 // the database, when last measured
 	ballast int64 // the ballast's present size
+	excess  int64 // of a journal that was made under a higher max_bytes
 }
 
 func newSpace(opts Options, smallestHalf int64) space {
@@ -74,7 +75,7 @@ func (s *Store) recharge(l *Log, seg *segment, size int64) {
 
 // capacity is what logs may take by ingest.
 func (s *Store) capacity() int64 {
-	capacity := s.opts.MaxBytes - s.space.fixed - s.space.state - s.space.reserve
+	capacity := s.opts.MaxBytes - s.space.fixed - s.space.excess - s.space.state - s.space.reserve
 	if s.owner != nil {
 		capacity -= s.owner.Bytes()
 	}

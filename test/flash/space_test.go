@@ -237,3 +237,34 @@ func TestSequencesSavedAfterAFullDiskAreTheNewest(t *testing.T) {
 		t.Errorf("the resend was stored again, at %d", offset)
 	}
 }
+
+// Packing a segment takes a Pi seconds, and the append waits for it.
+func TestAnAppendWaitsForNoMorePackingThanItNeeds(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, func(o *broker.Options) { o.ManualUpkeep = true })
+	packed := func() int64 { return r.Status().Storage.PackedSegments }
+	compressible := []broker.Message{{Partition: r.partition(), Record: batch.Record{Value: make([]byte, 50_000)}}}
+	for packed() == 0 {
+		must(t, r.await(r.Append(r.ctx(), compressible)))
+	}
+	if n := packed(); n != 1 {
+		t.Errorf("one append waited for %d segments to be packed", n)
+	}
+	r.upkeep() // no time has passed, so only the lack of room makes it pack
+	if room := r.Status().Storage.RoomBytes; room < 1<<20 {
+		t.Errorf("upkeep keeps %d bytes ahead of ingest", room)
+	}
+}
+
+func TestABudgetLoweredAfterAPowerCutShrinksTheJournal(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, func(o *broker.Options) { o.MaxBytes = 1 << 30 })
+	r.add(1, 1, 100)
+	r.options.MaxBytes = 32 << 20
+	r.open(r.disk().Crash(nil))
+	eventually(t, "the room of a new folder", func() bool { return r.Status().Storage.RoomBytes > 14<<20 })
+	if used := r.disk().Counters().Used; used > 11<<20 {
+		t.Errorf("the folder takes %d bytes", used)
+	}
+	wantOffsets(t, "missing", r.missing(1), nil)
+}
