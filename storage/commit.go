@@ -2,6 +2,7 @@ package storage
 
 import (
 	"context"
+	"iter"
 	"math"
 	"sync/atomic"
 
@@ -128,6 +129,19 @@ func (s *Store) newGroup() *group {
 }
 
 func (g *group) empty() bool { return len(g.logs) == 0 && len(g.changes) == 0 }
+
+// written yields the chunks with records that skip the journal, or those that do not.
+func (g *group) written(direct bool) iter.Seq2[*Log, *chunk] {
+	return func(yield func(*Log, *chunk) bool) {
+		for _, a := range g.appends {
+			for _, ch := range a.chunks {
+				if a.direct == direct && len(ch.batches) > 0 && !yield(a.log, ch) {
+					return
+				}
+			}
+		}
+	}
+}
 
 // release wakes the updates that wait for the next group.
 func (g *group) release() {

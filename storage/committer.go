@@ -12,9 +12,9 @@ const (
 	// amortisedBytes is the size of commit beyond which waiting for more saves
 	// the card nothing.
 	amortisedBytes = 128 << 10
-	// directBytes is how much one log must add to a commit before a sync of
-	// its own is cheaper than writing it twice.
-	directBytes = 256 << 10
+	// A log that adds directBytes to a commit of bulkBytes is synced by itself,
+	// which is cheaper than writing it twice. Smaller commits are quicker with one sync.
+	directBytes, bulkBytes = 48 << 10, 256 << 10
 	// maxGather bounds the wait for senders that were just acknowledged.
 	maxGather = 10 * time.Millisecond
 )
@@ -138,7 +138,7 @@ func (c *committer) take() *group {
 		for _, ch := range a.chunks {
 			a.bytes += len(ch.batches)
 		}
-		a.direct = a.bytes > 0 && (!fits || (a.bytes >= directBytes && !g.atomic))
+		a.direct = a.bytes > 0 && (!fits || (a.bytes >= directBytes && g.bytes >= bulkBytes && !g.atomic))
 		g.appends[i] = a
 	}
 	if c.cutDue(int64(g.bytes)) {
@@ -171,12 +171,8 @@ func (c *committer) persist(g *group) (int64, error) {
 // encodeCommit returns the journal pages of a group, or nil if it needs none.
 func (c *committer) encodeCommit(g *group) []byte {
 	buf := slices.Grow(c.buf[:0], stampSize)[:stampSize]
-	for _, a := range g.appends {
-		for _, ch := range a.chunks {
-			if !a.direct && len(ch.batches) > 0 {
-				buf = recordsFrame{a.log.key, ch.segment.base, ch.pos, ch.batches}.appendTo(buf)
-			}
-		}
+	for l, ch := range g.written(false) {
+		buf = recordsFrame{l.key, ch.segment.base, ch.pos, ch.batches}.appendTo(buf)
 	}
 	if len(g.changes) > 0 {
 		for _, key := range slices.Sorted(maps.Keys(g.changes)) {
@@ -196,7 +192,7 @@ func (c *committer) encodeCommit(g *group) []byte {
 // only after the journal's sync, so a segment never holds a record whose
 // accompanying state a crash could lose.
 func (c *committer) write(g *group, pages []byte) error {
-	if err := c.writeSegments(g, true); err != nil {
+	if err := c.writeDirect(g); err != nil {
 		return err
 	}
 	if len(pages) > 0 {
@@ -206,28 +202,43 @@ func (c *committer) write(g *group, pages []byte) error {
 		c.counters.syncs.Add(1)
 		c.counters.written.Add(int64(len(pages)))
 	}
-	return c.writeSegments(g, false)
-}
-
-func (c *committer) writeSegments(g *group, direct bool) error {
-	for _, a := range g.appends {
-		for _, ch := range a.chunks {
-			if a.direct != direct || len(ch.batches) == 0 {
-				continue
-			}
-			var err error
-			if direct {
-				err = a.log.syncSegment(ch.segment, ch.batches, ch.pos)
-			} else {
-				_, err = ch.segment.file.WriteAt(ch.batches, ch.pos)
-			}
-			if err != nil {
-				return err
-			}
-			c.counters.written.Add(int64(len(ch.batches)))
+	for _, ch := range g.written(false) {
+		if err := c.writeChunk(ch); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+// writeDirect hands the disk all the segments before it waits for the first. Each stays
+// locked from its write to its sync, or a checkpoint's sync could take its error.
+func (c *committer) writeDirect(g *group) error {
+	for _, ch := range g.written(true) {
+		ch.segment.syncing.Lock()
+	}
+	defer func() {
+		for _, ch := range g.written(true) {
+			ch.segment.syncing.Unlock()
+		}
+	}()
+	for _, ch := range g.written(true) {
+		if err := c.writeChunk(ch); err != nil {
+			return err
+		}
+		ch.segment.file.BeginSync()
+	}
+	for l, ch := range g.written(true) {
+		if err := l.syncLocked(ch.segment); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *committer) writeChunk(ch *chunk) error {
+	n, err := ch.segment.file.WriteAt(ch.batches, ch.pos)
+	c.counters.written.Add(int64(n))
+	return err
 }
 
 // publish shows a durable group to readers and acknowledges it.

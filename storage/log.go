@@ -205,7 +205,6 @@ func (l *Log) openForWriting(seg *segment) error {
 
 // syncSegment writes batches, if any, at pos and makes the segment durable.
 func (l *Log) syncSegment(seg *segment, batches []byte, pos int64) error {
-	s := l.store
 	seg.syncing.Lock()
 	defer seg.syncing.Unlock()
 	if len(batches) > 0 {
@@ -213,6 +212,12 @@ func (l *Log) syncSegment(seg *segment, batches []byte, pos int64) error {
 			return err
 		}
 	}
+	return l.syncLocked(seg)
+}
+
+// syncLocked needs segment.syncing.
+func (l *Log) syncLocked(seg *segment) error {
+	s := l.store
 	s.counters.syncs.Add(1)
 	if err := seg.file.Sync(); err != nil {
 		s.cuts.redo.Store(true)

@@ -232,5 +232,6 @@ func (f viewFile) Truncate(size int64) error {
 
 func (f viewFile) Size() (int64, error) { return f.size, nil }
 func (viewFile) Sync() error            { return nil }
+func (viewFile) BeginSync()             {}
 func (viewFile) Reserve(int64) error    { return nil }
 func (viewFile) Close() error           { return nil }

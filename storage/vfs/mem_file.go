@@ -195,6 +195,9 @@ func (f *memFile) Truncate(size int64) error {
 	})
 }
 
+// BeginSync does nothing, since a power cut keeps a random share of unsynced pages anyway.
+func (*memFile) BeginSync() {}
+
 func (f *memFile) Reserve(size int64) error {
 	return f.do(OpReserve, func() error {
 		if err := f.mem.allocate(max(0, roundUp(size)-f.node.allocated())); err != nil {

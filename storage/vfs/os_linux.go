@@ -8,6 +8,10 @@ import (
 
 func (f osFile) Sync() error { return f.call("fdatasync", unix.Fdatasync) }
 
+func (f osFile) BeginSync() {
+	_ = f.call("sync_file_range", func(fd int) error { return unix.SyncFileRange(fd, 0, 0, unix.SYNC_FILE_RANGE_WRITE) })
+}
+
 func (f osFile) Reserve(size int64) error {
 	if size <= 0 {
 		return nil

@@ -49,6 +49,9 @@ type File interface {
 	// Sync makes the data and the size durable. After a failure the unsynced
 	// data may be gone, even if a later Sync succeeds: write it again.
 	Sync() error
+	// BeginSync sends what was written on its way to the disk, so that the Syncs
+	// of several files overlap. It promises nothing, and Sync reports any failure.
+	BeginSync()
 	// Truncate sets the size, and frees what Reserve took beyond it.
 	Truncate(size int64) error
 	// Reserve allocates the first size bytes without changing the size. It
