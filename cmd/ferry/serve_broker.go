@@ -1,12 +1,14 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"ferry/bridge/mirror"
 	"ferry/broker"
@@ -14,20 +16,63 @@ import (
 	"ferry/storage/vfs"
 )
 
-func (g *gateway) startBroker(context.Context) error {
+func (g *gateway) startBroker(ctx context.Context) error {
 	options := brokerOptions(g.config)
 	options.Logger = g.log
 	if absolute, err := filepath.Abs(options.DataDir); err == nil {
 		options.DataDir = absolute
 	}
 	g.log.Info("opening the data folder", "path", options.DataDir)
-	b, err := broker.Open(options)
+	b, err := g.openWhenThereIsRoom(ctx, options)
 	if err != nil {
 		return fmt.Errorf("data_dir: %q %w", options.DataDir, explainOpen(err))
 	}
 	g.broker = b
 	g.admin.AddStatus("broker", func() any { return b.Status() })
 	return nil
+}
+
+// openWhenThereIsRoom waits out a disk that is too full for a first start. A
+// folder that has been used keeps what a start needs in its ballast.
+func (g *gateway) openWhenThereIsRoom(ctx context.Context, options broker.Options) (*broker.Broker, error) {
+	for warned := false; ; warned = true {
+		b, err := broker.Open(options)
+		if !vfs.IsNoSpace(err) {
+			return b, err
+		}
+		if !warned {
+			g.log.Warn("the disk is too full to set up the data folder; waiting for room: free some, or change data_dir (--data-dir)", "error", err)
+		}
+		if err := awaitMoreRoom(ctx, cmp.Or(options.FS, vfs.OS), options.DataDir); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// awaitMoreRoom spares the card attempts that would fail as the last did. It
+// ends in time even so, since a quota or a lack of inodes does not show.
+func awaitMoreRoom(ctx context.Context, disk vfs.FS, dir string) error {
+	least := freeAt(disk, dir)
+	for range 600 {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(time.Second):
+		}
+		if freeAt(disk, dir) >= least+1<<20 {
+			break
+		}
+	}
+	return nil
+}
+
+// freeAt also serves a folder that could not be made yet.
+func freeAt(disk vfs.FS, dir string) int64 {
+	free, err := disk.Free(dir)
+	if parent := filepath.Dir(dir); err != nil && parent != dir {
+		return freeAt(disk, parent)
+	}
+	return free
 }
 
 func explainOpen(err error) error {
