@@ -75,9 +75,10 @@ func (c *Coordinator) settings(opts Options) settings {
 		initialDelay:   opts.InitialRebalanceDelay,
 		maxRecordBytes: c.broker.State().MaxWrite() / 2,
 		newID:          newUUID,
+		overdrawn:      c.broker.State().Overdrawn,
 		refused: func(group, limit string) {
 			if mayWarn() {
-				c.log.Warn("refused a consumer group's request at a limit; delete unused groups or raise memory_limit",
+				c.log.Warn("refused a consumer group's request at a limit; delete unused groups, or raise memory_limit or the setting named",
 					"group", group, "limit", limit)
 			}
 		},

@@ -182,6 +182,28 @@ func TestFailingDiskRefusesCommitsButNotMembers(t *testing.T) {
 	checkOffset(t, open(t, b.PowerCut(1), Options{}), "alone", 7)
 }
 
+// With a large memory_limit, the other limits would let offsets outgrow the folder.
+func TestOffsetsStayWithinMaxBytes(t *testing.T) {
+	const maxBytes = 32 << 20
+	b := brokertest.New(t, func(o *broker.Options) {
+		o.MaxBytes, o.MemoryLimit, o.Topics = maxBytes, 4<<30, []broker.TopicSpec{{Name: "a", Partitions: 100}}
+	})
+	c := open(t, b, Options{})
+	offsets := make([]Offset, 100)
+	for i := range offsets {
+		offsets[i] = Offset{Topic: "a", Partition: int32(i), Metadata: strings.Repeat("m", maxOffsetMetadata)}
+	}
+	var err error
+	for n := 0; err == nil; n++ {
+		if n*len(offsets)*maxOffsetMetadata > maxBytes {
+			t.Fatal("offsets took more than max_bytes")
+		}
+		err = c.Commit(t.Context(), CommitRequest{Group: fmt.Sprint(n), Generation: -1, Offsets: offsets}, nil)[99]
+	}
+	check(t, err, kerr.InvalidCommitOffsetSize)
+	check(t, commitAt(t.Context(), c, "0", 7), nil)
+}
+
 func TestChangesLargerThanOneWrite(t *testing.T) {
 	b := brokertest.New(t, func(o *broker.Options) { o.Topics = []broker.TopicSpec{{Name: "a", Partitions: 200}} })
 	c := open(t, b, Options{})

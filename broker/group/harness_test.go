@@ -34,6 +34,7 @@ func newWorld(t *testing.T, adjust ...func(*settings)) *world {
 		limits: limitsFor(0), retention: retention, maxRecordBytes: 256 << 10,
 		newID:       func() string { ids++; return fmt.Sprint(ids) },
 		refused:     func(_, limit string) { w.refusal = limit },
+		overdrawn:   func() bool { return false },
 		rebalancing: func(_, _, _ string) {},
 	}
 	for _, fn := range adjust {

@@ -123,6 +123,9 @@ func (m *machine) checkMemberBytes(g *group, growth int) error {
 		m.refused(g.id, "bytes of subscriptions and assignments")
 		return kerr.GroupMaxSizeReached
 	}
+	if m.outOfDisk(g.id, growth) {
+		return kerr.GroupMaxSizeReached
+	}
 	return nil
 }
 

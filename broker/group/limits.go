@@ -24,6 +24,9 @@ const (
 	maxProtocols       = 32  // of one member
 	maxMembersInAGroup = 1000
 	maxRetention       = 100 * 365 * 24 * time.Hour // keeps sums of times from overflowing
+
+	entryBytes        = 256       // about what a group, member or offset takes in the state, without its metadata
+	alwaysStoredBytes = 256 << 10 // comes out of storage's reserve
 )
 
 // tally counts what all groups hold together. It is also the form of the limits on that.

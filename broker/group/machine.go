@@ -13,6 +13,7 @@ type settings struct {
 	initialDelay   time.Duration
 	maxRecordBytes int
 	newID          func() string
+	overdrawn      func() bool // storage.max_bytes has no room for more state
 	// refused and rebalancing are told of events worth a line in the log.
 	refused     func(group, limit string)
 	rebalancing func(group, member, reason string)
@@ -44,6 +45,17 @@ func (m *machine) remind(g *group, at time.Duration) {
 // backlogged reports that the store has stopped taking changes, and that more keys must not pile up.
 func (m *machine) backlogged() bool {
 	return len(m.unsaved) > m.limits.groups+m.limits.offsets
+}
+
+// outOfDisk refuses growth that storage.max_bytes has no room for. A little is
+// always allowed, so that consumers can read a gateway that is over its budget.
+func (m *machine) outOfDisk(group string, growth int) bool {
+	stored := (m.held.groups+m.held.members+m.held.offsets)*entryBytes + m.held.memberBytes + m.held.offsetBytes
+	if growth <= 0 || stored+growth <= alwaysStoredBytes || !m.overdrawn() {
+		return false
+	}
+	m.refused(group, "storage.max_bytes")
+	return true
 }
 
 func (m *machine) addGroup(id string) *group {

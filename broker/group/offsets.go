@@ -123,6 +123,12 @@ func (m *machine) checkOffsetRoom(g *group, old *offset, o Offset) error {
 		m.refused(g.id, "bytes of offset metadata")
 		return kerr.InvalidCommitOffsetSize
 	}
+	if old == nil {
+		growth += entryBytes
+	}
+	if m.outOfDisk(g.id, growth) {
+		return kerr.InvalidCommitOffsetSize
+	}
 	return nil
 }
 
