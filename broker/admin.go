@@ -21,6 +21,28 @@ type TopicSpec struct {
 	Name       string
 	Partitions int32             // zero: the default
 	Settings   map[string]string // by Kafka's names
+	// ReplicationFactor is a count, DefaultReplication or AutoReplication.
+	ReplicationFactor int32
+	// Assignment, if given, holds each partition's replicas, and so implies both counts.
+	Assignment [][]int32
+}
+
+// creation returns the command that makes a new topic.
+func (b *Broker) creation(spec TopicSpec) Command {
+	return Command{
+		Partitions: cmp.Or(spec.Partitions, int32(len(spec.Assignment)), b.DefaultPartitions()),
+		Settings:   cloneSettings(spec.Settings), ReplicationFactor: b.opts.replicationFactor(spec), Assignment: spec.Assignment,
+	}
+}
+
+// declared returns what the configuration file says of a topic.
+func (b *Broker) declared(name string) TopicSpec {
+	for _, spec := range b.opts.Topics {
+		if spec.Name == name {
+			return spec
+		}
+	}
+	return TopicSpec{Name: name}
 }
 
 func checkPartitionCount(n int32) error {
@@ -42,6 +64,7 @@ func (o Options) checkSpec(spec TopicSpec) error {
 	return cmp.Or(
 		CheckTopicName(spec.Name),
 		checkPartitionCount(cmp.Or(spec.Partitions, 1)),
+		o.checkReplication(spec),
 		o.checkSettings(spec.Settings, o.DefaultSettings))
 }
 
@@ -66,8 +89,8 @@ func (b *Broker) CheckTopic(spec TopicSpec) error {
 	if b.Topic(spec.Name) != nil {
 		return fmt.Errorf("%w: %s", ErrTopicExists, spec.Name)
 	}
-	partitions := cmp.Or(spec.Partitions, b.DefaultPartitions())
-	return cmp.Or(checkPartitionCount(partitions), b.CheckSettings(spec.Settings), b.checkGrowth(partitions))
+	partitions := b.creation(spec).Partitions
+	return cmp.Or(checkPartitionCount(partitions), b.opts.checkReplication(spec), b.CheckSettings(spec.Settings), b.checkGrowth(partitions))
 }
 
 // CheckSettings reports why a topic could not have these overrides.
@@ -77,8 +100,8 @@ func (b *Broker) CheckSettings(overrides map[string]string) error {
 
 // CreateTopic returns once the topic is durable.
 func (b *Broker) CreateTopic(ctx context.Context, spec TopicSpec) (*Topic, error) {
-	return b.submit(ctx, spec.Name, func(*Topic) (command, error) {
-		return command{Partitions: cmp.Or(spec.Partitions, b.DefaultPartitions()), Settings: cloneSettings(spec.Settings)}, b.CheckTopic(spec)
+	return b.submit(ctx, spec.Name, func(*Topic) (Command, error) {
+		return b.creation(spec), b.CheckTopic(spec)
 	})
 }
 
@@ -90,13 +113,7 @@ func (b *Broker) EnsureTopic(ctx context.Context, name string) (*Topic, error) {
 	if ownTopic(name) {
 		return b.ensureOwnTopic(ctx, name)
 	}
-	spec := TopicSpec{Name: name}
-	for _, declared := range b.opts.Topics {
-		if declared.Name == name {
-			spec = declared
-		}
-	}
-	t, err := b.CreateTopic(ctx, spec)
+	t, err := b.CreateTopic(ctx, b.declared(name))
 	if raced := b.Topic(name); errors.Is(err, ErrTopicExists) && raced != nil {
 		return raced, nil
 	}
@@ -109,17 +126,22 @@ func (b *Broker) ensureOwnTopic(ctx context.Context, name string) (*Topic, error
 	if t := b.Topic(name); t != nil {
 		return t, nil
 	}
-	t, _, err := b.propose(ctx, name, func(t *Topic) (command, error) {
+	decide := func(t *Topic) (Command, error) {
 		if t != nil {
 			return t.definition(), nil
 		}
 		return b.ownDefinition(name), nil
-	})
+	}
+	if b.Clustered() {
+		return b.proposeToCluster(ctx, name, decide)
+	}
+	t, _, err := b.propose(ctx, name, decide)
 	return t, err
 }
 
-func (b *Broker) ownDefinition(name string) command {
-	return command{Topic: name, ID: newTopicID(), Partitions: 1, Settings: map[string]string{
+func (b *Broker) ownDefinition(name string) Command {
+	factor := b.opts.replicationFactor(TopicSpec{ReplicationFactor: AutoReplication})
+	return Command{Topic: name, ID: newTopicID(), Partitions: 1, ReplicationFactor: factor, Settings: map[string]string{
 		"cleanup.policy": "delete", settingRetention: "-1", settingRetentionBytes: strconv.FormatInt(b.opts.MaxBytes/16, 10),
 	}}
 }
@@ -130,8 +152,8 @@ func (b *Broker) InternalLog(ctx context.Context, name string, maxBytes int64) (
 	if err := CheckTopicName(name); err != nil {
 		return nil, err
 	}
-	t, _, err := b.propose(ctx, internalPrefix+name, func(*Topic) (command, error) {
-		return command{Partitions: 1, Settings: map[string]string{
+	t, _, err := b.propose(ctx, internalPrefix+name, func(*Topic) (Command, error) {
+		return Command{Partitions: 1, Settings: map[string]string{
 			"cleanup.policy": "delete", "message.timestamp.type": "CreateTime", settingRetention: "-1",
 			settingRetentionBytes: strconv.FormatInt(maxBytes, 10),
 		}}, nil
@@ -143,13 +165,13 @@ func (b *Broker) InternalLog(ctx context.Context, name string, maxBytes int64) (
 }
 
 // edit submits a change to a topic that must exist.
-func (b *Broker) edit(ctx context.Context, name string, change func(*command) error) error {
-	_, err := b.submit(ctx, name, func(t *Topic) (command, error) {
+func (b *Broker) edit(ctx context.Context, name string, change func(*Topic, *Command) error) error {
+	_, err := b.submit(ctx, name, func(t *Topic) (Command, error) {
 		if t == nil || t.internal() {
-			return command{}, fmt.Errorf("%w: %.249q", ErrUnknownTopic, name)
+			return Command{}, fmt.Errorf("%w: %.249q", ErrUnknownTopic, name)
 		}
 		cmd := t.definition()
-		err := change(&cmd)
+		err := change(t, &cmd)
 		return cmd, err
 	})
 	return err
@@ -157,7 +179,7 @@ func (b *Broker) edit(ctx context.Context, name string, change func(*command) er
 
 // DeleteTopic removes a topic and its records. What a mirror was still owed is reported as a gap.
 func (b *Broker) DeleteTopic(ctx context.Context, name string) error {
-	err := b.edit(ctx, name, func(cmd *command) error {
+	err := b.edit(ctx, name, func(_ *Topic, cmd *Command) error {
 		cmd.Delete = true
 		return nil
 	})
@@ -171,25 +193,30 @@ func (b *Broker) DeleteTopic(ctx context.Context, name string) error {
 }
 
 // CheckPartitions reports why AddPartitions would refuse.
-func (b *Broker) CheckPartitions(t *Topic, total int32) error {
+func (b *Broker) CheckPartitions(t *Topic, total int32, assignment ...[]int32) error {
 	have := int32(len(t.Partitions()))
 	if total <= have {
 		return fmt.Errorf("%w: %s has %d partitions, and can only get more", ErrInvalidPartitions, t.name, have)
 	}
+	if len(assignment) > 0 {
+		if err := b.opts.checkAssignment(assignment, total-have, t.ReplicationFactor()); err != nil {
+			return err
+		}
+	}
 	return cmp.Or(checkPartitionCount(total), b.checkGrowth(total-have))
 }
 
-// AddPartitions raises a topic's partition count to total.
-func (b *Broker) AddPartitions(ctx context.Context, name string, total int32) error {
-	return b.edit(ctx, name, func(cmd *command) error {
-		cmd.Partitions = total
-		return b.CheckPartitions(b.Topic(name), total)
+// AddPartitions raises a topic's partition count to total. An assignment gives each new partition's replicas.
+func (b *Broker) AddPartitions(ctx context.Context, name string, total int32, assignment ...[]int32) error {
+	return b.edit(ctx, name, func(t *Topic, cmd *Command) error {
+		cmd.Partitions, cmd.Assignment = total, assignment
+		return b.CheckPartitions(t, total, assignment...)
 	})
 }
 
 // AlterTopic lets change edit a topic's own settings.
 func (b *Broker) AlterTopic(ctx context.Context, name string, change func(overrides map[string]string) error) error {
-	return b.edit(ctx, name, func(cmd *command) error {
+	return b.edit(ctx, name, func(_ *Topic, cmd *Command) error {
 		if err := change(cmd.Settings); err != nil {
 			return err
 		}
@@ -220,8 +247,8 @@ func (b *Broker) CheckDefaults(defaults map[string]string) error {
 
 // AlterDefaults lets change edit the node-wide defaults: topic settings, and num.partitions.
 func (b *Broker) AlterDefaults(ctx context.Context, change func(defaults map[string]string) error) error {
-	_, err := b.submit(ctx, "", func(*Topic) (command, error) {
-		cmd := command{Settings: b.Defaults()}
+	_, err := b.submit(ctx, "", func(*Topic) (Command, error) {
+		cmd := Command{Settings: b.Defaults()}
 		if err := change(cmd.Settings); err != nil {
 			return cmd, err
 		}
@@ -237,21 +264,7 @@ func (b *Broker) declareTopics(ctx context.Context, specs []TopicSpec) error {
 	var last *Commit
 	var errs []error
 	for _, spec := range specs {
-		_, c, err := b.propose(ctx, spec.Name, func(t *Topic) (command, error) {
-			if t == nil {
-				return command{Partitions: cmp.Or(spec.Partitions, b.DefaultPartitions()), Settings: spec.Settings}, b.CheckTopic(spec)
-			}
-			cmd := t.definition()
-			maps.Copy(cmd.Settings, spec.Settings)
-			if spec.Partitions > cmd.Partitions {
-				cmd.Partitions = spec.Partitions
-				return cmd, b.CheckPartitions(t, spec.Partitions)
-			}
-			if spec.Partitions != 0 && spec.Partitions < cmd.Partitions {
-				b.log.Warn("a topic has more partitions than the file says, and keeps them", "topic", t.name, "partitions", cmd.Partitions)
-			}
-			return cmd, nil
-		})
+		_, c, err := b.propose(ctx, spec.Name, b.declaration(spec))
 		if err != nil {
 			errs = append(errs, fmt.Errorf("%s: %w", spec.Name, err))
 			b.upkeep.undeclared = append(b.upkeep.undeclared, spec)
@@ -263,4 +276,25 @@ func (b *Broker) declareTopics(ctx context.Context, specs []TopicSpec) error {
 		errs = append(errs, await(ctx, last, nil))
 	}
 	return errors.Join(errs...)
+}
+
+func (b *Broker) declaration(spec TopicSpec) func(*Topic) (Command, error) {
+	return func(t *Topic) (Command, error) {
+		if t == nil {
+			return b.creation(spec), b.CheckTopic(spec)
+		}
+		cmd := t.definition()
+		maps.Copy(cmd.Settings, spec.Settings)
+		if spec.ReplicationFactor != DefaultReplication || cmd.ReplicationFactor == 0 {
+			cmd.ReplicationFactor = max(cmd.ReplicationFactor, b.opts.replicationFactor(spec))
+		}
+		if spec.Partitions > cmd.Partitions {
+			cmd.Partitions = spec.Partitions
+			return cmd, b.CheckPartitions(t, spec.Partitions)
+		}
+		if spec.Partitions != 0 && spec.Partitions < cmd.Partitions {
+			b.log.Warn("a topic has more partitions than the file says, and keeps them", "topic", t.name, "partitions", cmd.Partitions)
+		}
+		return cmd, nil
+	}
 }

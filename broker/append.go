@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"ferry/broker/dedup"
@@ -63,13 +64,44 @@ func (b *Broker) maxRecord() int { return b.opts.MaxMessageBytes + 2*recordSlack
 // ferry-guid to each record. It has copied the records when it returns. They
 // may be acknowledged, repeats too, once the commit is done. If they exceed
 // MaxWrite, a crash may keep them without ops, but never the reverse.
+//
+// In a cluster it gives each message a GUID and leaves the rest to Cluster.Forward.
 func (b *Broker) Append(ctx context.Context, msgs []Message, ops ...state.Op) (*Commit, error) {
-	c, err := b.append(ctx, msgs, ops, storage.Ingest)
+	if !b.Clustered() {
+		return b.AppendLocal(ctx, msgs, ops...)
+	}
+	for i := range msgs {
+		m := &msgs[i]
+		if err := b.CheckMessage(m); err != nil {
+			return nil, err
+		}
+		if p := m.Partition; len(m.GUID) == 0 && !p.Internal() {
+			m.GUID = p.prefix.AppendMinted(nil, p.minted.Add(1))
+		}
+	}
+	return b.opts.Cluster.Forward(ctx, msgs, ops)
+}
+
+// AppendLocal is Append for internal logs and the partitions that this node
+// leads. Its commit waits for their in-sync replicas.
+func (b *Broker) AppendLocal(ctx context.Context, msgs []Message, ops ...state.Op) (*Commit, error) {
+	claim := storage.Ingest
+	var rc *receipt
+	if b.Clustered() {
+		rc = new(receipt)
+		if len(msgs) > 0 && !slices.ContainsFunc(msgs, func(m Message) bool { return !ownTopic(m.Partition.topic.name) }) {
+			claim = storage.Reserved
+		}
+	}
+	c, err := b.append(ctx, msgs, ops, claim, rc)
 	if err != nil {
 		b.counts.refuse(len(msgs), err)
 		return nil, err
 	}
-	return b.acknowledgeable(c), nil
+	if rc == nil {
+		return b.acknowledgeable(c), nil
+	}
+	return rc.await(c, len(ops) > 0 || slices.ContainsFunc(msgs, func(m Message) bool { return m.Partition.Internal() })), nil
 }
 
 // AppendReserved stores a record in one of Ferry's own topics, even when storage is full.
@@ -81,7 +113,11 @@ func (b *Broker) AppendReserved(ctx context.Context, topic string, r batch.Recor
 	if err != nil {
 		return nil, err
 	}
-	return b.append(ctx, []Message{{Partition: t.Partition(0), Record: r}}, ops, storage.Reserved)
+	msgs := []Message{{Partition: t.Partition(0), Record: r}}
+	if b.Clustered() {
+		return b.Append(ctx, msgs, ops...)
+	}
+	return b.append(ctx, msgs, ops, storage.Reserved, nil)
 }
 
 // acknowledgeable returns the commit that an acknowledgement must wait for.
@@ -92,7 +128,7 @@ func (b *Broker) acknowledgeable(c *Commit) *Commit {
 	return c
 }
 
-func (b *Broker) append(ctx context.Context, msgs []Message, ops []state.Op, claim storage.Claim) (*Commit, error) {
+func (b *Broker) append(ctx context.Context, msgs []Message, ops []state.Op, claim storage.Claim, rc *receipt) (*Commit, error) {
 	size, err := b.store.CheckOps(ops)
 	if err != nil {
 		return nil, err
@@ -105,12 +141,16 @@ func (b *Broker) append(ctx context.Context, msgs []Message, ops []state.Op, cla
 	}
 	return b.update(ctx, size, claim, func(tx *storage.Tx) error {
 		for i := range msgs {
+			if err := msgs[i].Partition.checkLeads(AcksAll); err != nil {
+				return err
+			}
 			if err := msgs[i].Partition.reserve(tx, msgs[i].size, claim); err != nil {
 				return err
 			}
 		}
 		for i := range msgs {
 			b.appendMessage(tx, &msgs[i])
+			rc.rely(tx, msgs[i].Partition)
 		}
 		tx.Put(ops...)
 		return nil

@@ -46,6 +46,11 @@ type Options struct {
 	Topics            []TopicSpec       // created or brought up to date at start
 	Mirrors           []HoldSpec
 
+	// Cluster is nil on a single node. DataNodes are the ids of all nodes that hold records.
+	Cluster                  Cluster
+	DataNodes                []int32
+	DefaultReplicationFactor int32
+
 	// OpenState opens the state database. By default that is Badger, or on any
 	// file system but the real one, a stand-in that lives there.
 	OpenState func(dir string) (db state.DB, lost bool, err error)
@@ -64,6 +69,9 @@ func (o Options) withDefaults() Options {
 	o.MaxMessageBytes = cmp.Or(o.MaxMessageBytes, 1<<20)
 	o.MaxBytes = cmp.Or(o.MaxBytes, 1<<30)
 	o.DefaultPartitions = cmp.Or(o.DefaultPartitions, 4)
+	if len(o.DataNodes) == 0 {
+		o.DataNodes = []int32{o.NodeID}
+	}
 	if o.OpenState == nil {
 		o.OpenState = func(dir string) (state.DB, bool, error) {
 			if o.FS != vfs.OS {
@@ -73,6 +81,15 @@ func (o Options) withDefaults() Options {
 		}
 	}
 	return o
+}
+
+// commitSpacing is the time between syncs. A cluster replicates only what is
+// synced, so there SyncInterval does no more than acknowledge acks=1 early.
+func (o *Options) commitSpacing() time.Duration {
+	if o.Cluster != nil {
+		return o.CommitInterval
+	}
+	return cmp.Or(o.SyncInterval, o.CommitInterval)
 }
 
 // maxMessageCeiling keeps a batch within what storage will scan.
@@ -120,6 +137,9 @@ type Broker struct {
 	changing sync.Mutex // one change of metadata at a time
 	watchers watchers
 
+	coordinator atomic.Pointer[coordinator]
+	urgency     chan struct{}
+
 	// Guarded by the store's update lock.
 	guids     guids
 	producers producers
@@ -144,12 +164,13 @@ func Open(opts Options) (*Broker, error) {
 		Dir: opts.DataDir, FS: opts.FS, Clock: opts.Clock, Logger: opts.Logger, OpenState: opts.OpenState,
 		MaxBytes: opts.MaxBytes, MinFree: opts.MinFree, JournalBytes: opts.JournalBytes,
 		MaxBatchBytes:  opts.MaxMessageBytes + recordSlack,
-		CommitInterval: cmp.Or(opts.SyncInterval, opts.CommitInterval),
+		CommitInterval: opts.commitSpacing(),
 	})
 	if err != nil {
 		return nil, err
 	}
 	b := &Broker{opts: opts, log: opts.Logger, store: store, budget: NewBudget(budgetFor(opts.MemoryLimit))}
+	b.urgency = make(chan struct{}, 1)
 	b.upkeep.init()
 	for _, load := range []func() error{b.loadCatalog, b.loadHolds, b.loadSnapshot} {
 		if err := load(); err != nil {
@@ -164,7 +185,9 @@ func Open(opts Options) (*Broker, error) {
 		b.log.Warn("could not bring the stored state up to date", "error", err)
 	}
 	b.stale = nil
-	if err := b.declareTopics(ctx, opts.Topics); err != nil {
+	if b.Clustered() {
+		b.upkeep.running.Go(func() { b.declareToCluster(b.upkeep.ctx) })
+	} else if err := b.declareTopics(ctx, opts.Topics); err != nil {
 		b.log.Warn("a configured topic is not as the file says yet; trying on", "error", err)
 	}
 	b.startUpkeep()
@@ -175,6 +198,9 @@ func Open(opts Options) (*Broker, error) {
 func (b *Broker) Close() error {
 	b.upkeep.cancel()
 	err := b.store.Close()
+	for p := range b.catalog.Load().eachPartition {
+		p.abandon(ErrClosed)
+	}
 	b.upkeep.running.Wait()
 	b.upkeep.turn <- struct{}{} // an append may have left a search for room running
 	b.upkeep.endTurn()
@@ -188,7 +214,15 @@ func (b *Broker) NodeID() int32 { return b.opts.NodeID }
 func (b *Broker) NodeName() string { return b.opts.NodeName }
 
 // ClusterID returns the id that Kafka clients see.
-func (b *Broker) ClusterID() string { return b.store.Identity().Cluster }
+func (b *Broker) ClusterID() string {
+	if b.Clustered() {
+		return cmp.Or(b.opts.Cluster.ID(), b.FolderClusterID())
+	}
+	return b.FolderClusterID()
+}
+
+// FolderClusterID returns the cluster id that this data folder has as a single node.
+func (b *Broker) FolderClusterID() string { return b.store.Identity().Cluster }
 
 // InstanceID returns the random id of this data folder.
 func (b *Broker) InstanceID() string { return b.store.Identity().Instance }
@@ -215,13 +249,15 @@ func (b *Broker) Fault() error { return b.store.Fault() }
 // Ingesting reports whether records were committed so recently that a write
 // can expect to ride on their next commit.
 func (b *Broker) Ingesting() bool {
-	return b.store.Quiet() <= 2*cmp.Or(b.opts.SyncInterval, b.opts.CommitInterval)
+	return b.store.Quiet() <= 2*b.opts.commitSpacing()
 }
 
 // Checkpoint returns once all that was accepted has left the journal.
 func (b *Broker) Checkpoint(ctx context.Context) error { return b.store.Checkpoint(ctx) }
 
-// Commit stands for the sync that makes an append or a write durable.
+// Commit stands for the sync that makes an append or a write durable. In a
+// cluster an append's commit also waits for the in-sync replicas. It may then
+// fail, and finishes in no order with other commits.
 type Commit = storage.Commit
 
 // State is small durable values by key. Reads see writes at once.

@@ -19,6 +19,8 @@ type catalog struct {
 	all      []*Topic          // by name
 	public   []*Topic
 	defaults map[string]string // set through the API
+
+	defaultsVersion int64
 }
 
 func newCatalog(byName map[string]*Topic, defaults map[string]string) *catalog {
@@ -34,7 +36,9 @@ func (c *catalog) with(name string, t *Topic) *catalog {
 	if byName[name] = t; t == nil {
 		delete(byName, name)
 	}
-	return newCatalog(byName, c.defaults)
+	next := newCatalog(byName, c.defaults)
+	next.defaultsVersion = c.defaultsVersion
+	return next
 }
 
 // eachPartition yields every partition, those of internal logs too.
@@ -185,7 +189,8 @@ type watchers struct {
 	channels map[*chan<- struct{}]struct{}
 }
 
-// NotifyTopics sends on ch, without blocking, whenever a topic is created, changed or deleted.
+// NotifyTopics sends on ch, without blocking, whenever a topic is created, changed
+// or deleted, or a placement, what this node leads, or the coordinator changes.
 func (b *Broker) NotifyTopics(ch chan<- struct{}) (cancel func()) {
 	w := &b.watchers
 	w.mu.Lock()

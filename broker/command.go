@@ -1,6 +1,7 @@
 package broker
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -12,35 +13,51 @@ import (
 	"ferry/storage/state"
 )
 
-// command is the only way that metadata changes. It says what a topic is to
+// Command is the only way that metadata changes. It says what a topic is to
 // be, so applying it twice does no harm. Without a topic it sets the node's defaults.
-type command struct {
+type Command struct {
 	Topic      string
 	ID         storage.TopicID
 	Partitions int32
 	Settings   map[string]string
 	Delete     bool
+
+	// The rest matters only in a cluster.
+	ReplicationFactor int32
+	// Assignment, if given, holds the replicas of each partition that the command adds.
+	Assignment [][]int32
+	// Version is the cluster's count of changes to the topic, or to the defaults. A
+	// proposal carries the one that it was made from, which is zero for a new topic.
+	Version int64
 }
 
 // definition returns the command that would leave the topic as it is.
-func (t *Topic) definition() command {
-	return command{Partitions: int32(len(t.Partitions())), Settings: t.Overrides()}
+func (t *Topic) definition() Command {
+	return Command{Partitions: int32(len(t.Partitions())), Settings: t.Overrides(), ReplicationFactor: t.shape.Load().replicationFactor}
 }
 
-// propose lets decide make a command from the topic as it stands, nil if
-// there is none, and applies it.
-func (b *Broker) propose(ctx context.Context, name string, decide func(*Topic) (command, error)) (*Topic, *Commit, error) {
+// draft lets decide make a command from the topic as it stands, nil if there is none.
+func (b *Broker) draft(name string, decide func(*Topic) (Command, error)) (Command, error) {
+	c := b.catalog.Load()
+	t := c.byName[name]
+	id, version := newTopicID(), int64(0)
+	if t != nil {
+		id, version = t.id, t.shape.Load().version
+	} else if name == "" {
+		version = c.defaultsVersion
+	}
+	cmd, err := decide(t)
+	cmd.Topic, cmd.ID, cmd.Version = name, cmp.Or(cmd.ID, id), cmp.Or(cmd.Version, version)
+	return cmd, err
+}
+
+// propose drafts a command and applies it on this node.
+func (b *Broker) propose(ctx context.Context, name string, decide func(*Topic) (Command, error)) (*Topic, *Commit, error) {
 	b.changing.Lock()
 	defer b.changing.Unlock()
-	t := b.catalog.Load().byName[name]
-	cmd, err := decide(t)
+	cmd, err := b.draft(name, decide)
 	if err != nil {
 		return nil, nil, err
-	}
-	if cmd.Topic = name; t != nil {
-		cmd.ID = t.id
-	} else {
-		cmd.ID = newTopicID()
 	}
 	c, err := b.apply(ctx, cmd)
 	if err != nil {
@@ -54,10 +71,18 @@ func (b *Broker) propose(ctx context.Context, name string, decide func(*Topic) (
 // emptyPartitionBytes is what storage charges for a partition's folder and label.
 const emptyPartitionBytes = 12 << 10
 
-// submit proposes a command, making room for it if need be, and waits until it is durable.
-func (b *Broker) submit(ctx context.Context, name string, decide func(*Topic) (command, error)) (*Topic, error) {
+// submit returns once the command that decide makes is durable, and in a cluster, agreed.
+func (b *Broker) submit(ctx context.Context, name string, decide func(*Topic) (Command, error)) (*Topic, error) {
+	if b.Clustered() {
+		return b.proposeToCluster(ctx, name, decide)
+	}
+	return b.submitHere(ctx, name, decide)
+}
+
+// submitHere proposes a command, making room for it if need be, and waits until it is durable.
+func (b *Broker) submitHere(ctx context.Context, name string, decide func(*Topic) (Command, error)) (*Topic, error) {
 	var added int64
-	t, c, err := b.propose(ctx, name, func(t *Topic) (command, error) {
+	t, c, err := b.propose(ctx, name, func(t *Topic) (Command, error) {
 		cmd, err := decide(t)
 		if added = int64(cmd.Partitions); t != nil {
 			added -= int64(len(t.Partitions()))
@@ -80,11 +105,11 @@ func newTopicID() storage.TopicID {
 	return id
 }
 
-func (b *Broker) apply(ctx context.Context, cmd command) (*Commit, error) {
+func (b *Broker) apply(ctx context.Context, cmd Command) (*Commit, error) {
 	t := b.catalog.Load().byName[cmd.Topic]
 	switch {
 	case cmd.Topic == "":
-		return b.applyDefaults(ctx, cmd.Settings)
+		return b.applyDefaults(ctx, cmd)
 	case cmd.Delete:
 		return b.applyDelete(ctx, t)
 	case t == nil:
@@ -95,15 +120,20 @@ func (b *Broker) apply(ctx context.Context, cmd command) (*Commit, error) {
 			return nil, err
 		}
 	}
-	return b.applyPartitions(ctx, t, cmd.Partitions)
+	return b.applyPartitions(ctx, t, cmd)
 }
 
-func (b *Broker) applyDefaults(ctx context.Context, defaults map[string]string) (*Commit, error) {
-	commit, err := b.store.Write(ctx, state.Op{Key: defaultsKey, Value: encode(defaults)})
+func (b *Broker) applyDefaults(ctx context.Context, cmd Command) (*Commit, error) {
+	var ops []state.Op
+	if !maps.Equal(b.catalog.Load().defaults, cmd.Settings) {
+		ops = append(ops, state.Op{Key: defaultsKey, Value: encode(cmd.Settings)})
+	}
+	commit, err := b.store.Write(ctx, ops...)
 	if err != nil {
 		return nil, err
 	}
-	c := newCatalog(b.catalog.Load().byName, defaults)
+	c := newCatalog(b.catalog.Load().byName, cmd.Settings)
+	c.defaultsVersion = cmd.Version
 	b.catalog.Store(c)
 	for _, t := range c.all {
 		b.configure(c, t, *t.shape.Load())
@@ -134,11 +164,13 @@ func (b *Broker) applySettings(ctx context.Context, t *Topic, overrides map[stri
 }
 
 // applyPartitions creates the partitions that t lacks, all in one commit.
-func (b *Broker) applyPartitions(ctx context.Context, t *Topic, total int32) (*Commit, error) {
-	s := *t.shape.Load()
+func (b *Broker) applyPartitions(ctx context.Context, t *Topic, cmd Command) (*Commit, error) {
+	s, total := *t.shape.Load(), cmd.Partitions
+	s.version, s.replicationFactor = cmd.Version, cmd.ReplicationFactor
 	have, plain := int32(len(s.partitions)), notes{Revision: s.revision, Settings: s.overrides}
 	size := int(total-have)*storage.LabelSize(t.name, encode(plain)) + int(have)*21
 	if total == have {
+		t.shape.Store(&s)
 		return b.store.Write(ctx)
 	}
 	if size > b.store.MaxWrite() {
@@ -181,7 +213,7 @@ func (t *Topic) folderClaim(total int32) storage.Claim {
 	switch {
 	case t.name == TopicGaps && total == 1: // nothing that is owed can go without it
 		return storage.Freeing
-	case t.internal() || ownTopic(t.name):
+	case t.internal() || ownTopic(t.name) || t.broker.Clustered(): // a cluster's word is not to be refused
 		return storage.Reserved
 	}
 	return storage.Ingest
@@ -207,7 +239,7 @@ func (b *Broker) applyDelete(ctx context.Context, t *Topic) (*Commit, error) {
 			}
 		}
 		if len(lost) > 0 && t.name != TopicGaps {
-			if gaps == nil {
+			if gaps == nil && !b.Clustered() {
 				return errNoGapsTopic
 			}
 			if err := b.appendGaps(tx, gaps, lost, storage.Freeing); err != nil {
@@ -231,6 +263,9 @@ func (b *Broker) applyDelete(ctx context.Context, t *Topic) (*Commit, error) {
 		return nil, err
 	}
 	b.catalog.Store(b.catalog.Load().with(t.name, nil))
+	for _, p := range partitions {
+		p.abandon(fmt.Errorf("%w: %s was deleted", ErrUnknownTopic, t.name))
+	}
 	b.noteGaps(lost)
 	b.forgetPositions(ctx, t)
 	return commit, nil

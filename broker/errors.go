@@ -2,6 +2,7 @@ package broker
 
 import (
 	"errors"
+	"fmt"
 
 	"ferry/storage"
 )
@@ -25,6 +26,15 @@ var (
 	ErrOutOfOrderSequence = errors.New("out of order sequence number")
 	ErrProducerFenced     = errors.New("producer epoch is older than the current one")
 	ErrOffsetOutOfRange   = storage.ErrOutOfRange
+
+	// ErrNotLeader may also end a commit, whose records are then kept or not as the next leader has them.
+	ErrNotLeader         = errors.New("this node does not lead the partition")
+	ErrNotEnoughReplicas = errors.New("too few in-sync replicas")
+	// ErrNotEnoughReplicasAfterAppend ends a commit whose records were stored. It wraps ErrNotEnoughReplicas.
+	ErrNotEnoughReplicasAfterAppend = fmt.Errorf("stored, but on %w", ErrNotEnoughReplicas)
+	ErrInvalidReplicationFactor     = errors.New("invalid replication factor")
+	ErrInvalidAssignment            = errors.New("invalid replica assignment")
+	ErrConflict                     = errors.New("another node changed the topic meanwhile")
 
 	ErrOverBudget = errors.New("more than the whole memory budget")
 )

@@ -18,8 +18,8 @@ var headerGUID = []byte(HeaderGUID)
 func DeriveGUID(dst []byte, parts ...[]byte) []byte { return dedup.AppendDerived(dst, parts...) }
 
 // origin mints the GUIDs of records that Kafka producers stored without one,
-// from their offsets, so that their batches stay untouched. Each run begins a
-// new origin: a cloned card gives the same offsets to other records.
+// from their offsets, so that their batches stay untouched. Each run and
+// each leader begins a new origin: a cloned card gives the same offsets to other records.
 type origin struct {
 	From   int64        `json:"from"`
 	Prefix dedup.Prefix `json:"prefix"`
@@ -27,8 +27,8 @@ type origin struct {
 
 const (
 	maxOrigins = 128
-	// maxNotesBytes bounds a label's origins and expansion.
-	maxNotesBytes = maxOrigins*64 + maxTopicPartitions*21
+	// maxNotesBytes bounds a label's history and expansion.
+	maxNotesBytes = maxOrigins*64 + maxEpochs*48 + maxTopicPartitions*21
 )
 
 // AppendGUID appends to dst the GUID of a record of this partition: its
@@ -37,7 +37,7 @@ func (p *Partition) AppendGUID(dst []byte, r *batch.Record) []byte {
 	if guid, _ := r.Header(HeaderGUID); len(guid) > 0 {
 		return append(dst, guid...)
 	}
-	origins := *p.origins.Load()
+	origins := p.history.Load().Origins
 	after := sort.Search(len(origins), func(i int) bool { return origins[i].From > r.Offset })
 	if after == 0 {
 		// Both copies of the label were lost, and the record must speak for itself.
@@ -60,9 +60,8 @@ func (p *Partition) openOrigin(tx *storage.Tx) {
 		origins[1].From = origins[0].From
 		origins = origins[1:]
 	}
-	p.notes.Origins, p.originOpen = origins, true
-	p.origins.Store(&origins)
-	tx.Annotate(p.log, encode(p.notes))
+	p.originOpen = true
+	p.setHistory(tx, History{p.notes.Epochs, origins})
 }
 
 // identify returns the key by which a repeat of r is recognised. A topic's own

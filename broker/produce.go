@@ -30,6 +30,8 @@ type incoming struct {
 	guids     []batchGUID
 	anonymous bool // some record has no GUID header
 	result    Produced
+	acks      Acks
+	receipt   *receipt // nil unless replicas are awaited
 }
 
 type batchGUID struct {
@@ -45,13 +47,24 @@ var errRefilter = errors.New("the repeats have changed")
 // Produce validates a Kafka producer's batch, which it may modify, and stores
 // it without its repeats. It may be acknowledged once the commit is done.
 func (b *Broker) Produce(ctx context.Context, p *Partition, produced batch.Batch) (Produced, *Commit, error) {
-	in := incoming{partition: p, original: produced, stored: produced, result: Produced{-1, -1}}
+	return b.ProduceWith(ctx, p, produced, AcksAll)
+}
+
+// ProduceWith is Produce with a choice of whom the commit waits for.
+func (b *Broker) ProduceWith(ctx context.Context, p *Partition, produced batch.Batch, acks Acks) (Produced, *Commit, error) {
+	in := incoming{partition: p, original: produced, stored: produced, result: Produced{-1, -1}, acks: acks}
+	if p.replica != nil && acks == AcksAll {
+		in.receipt = new(receipt)
+	}
 	if err := b.validate(&in); err != nil {
 		return in.result, nil, err
 	}
 	for {
 		size := len(in.stored) + storage.BatchOverhead + maxNotesBytes
 		c, err := b.update(ctx, size, storage.Ingest, func(tx *storage.Tx) error { return b.admit(tx, &in) })
+		if err == nil && in.receipt != nil {
+			return in.result, in.receipt.await(c, false), nil
+		}
 		if err == nil {
 			return in.result, b.acknowledgeable(c), nil
 		}
@@ -167,6 +180,11 @@ func (b *Broker) admit(tx *storage.Tx, in *incoming) error {
 	if p.topic.Deleted() {
 		return fmt.Errorf("%w: %s was deleted", ErrUnknownTopic, p.topic.name)
 	}
+	if err := p.checkLeads(in.acks); err != nil {
+		b.producers.expect(p, produced)
+		return err
+	}
+	in.receipt.rely(tx, p)
 	if offset, repeat, err := b.producers.check(p, produced); err != nil {
 		return err
 	} else if repeat {
@@ -201,6 +219,7 @@ func (b *Broker) admit(tx *storage.Tx, in *incoming) error {
 		p.openOrigin(tx)
 	}
 	tx.AppendBatch(p.log, in.stored)
+	in.receipt.rely(tx, p)
 	in.result.BaseOffset = in.stored.BaseOffset()
 	tx.Put(b.producers.record(p, in.stored)...)
 	for _, g := range in.guids {

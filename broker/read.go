@@ -20,7 +20,8 @@ func (p *Partition) Read(buf []byte, offset int64) (n int, next int64, err error
 	return p.log.Read(buf, offset)
 }
 
-// Notify sends on ch, without blocking, when the high watermark moves or the topic is deleted.
+// Notify sends on ch, without blocking, when the high watermark or the durable
+// end moves, the placement changes or the topic is deleted.
 func (p *Partition) Notify(ch chan<- struct{}) (cancel func()) { return p.log.Notify(ch) }
 
 var errStop = errors.New("stop")
@@ -35,7 +36,7 @@ func (p *Partition) eachBatch(ctx context.Context, from, to int64, fn func(batch
 		if len(buf) < need {
 			buf = make([]byte, need)
 		}
-		n, next, err := p.Read(buf, max(from, p.LogStart()))
+		n, next, err := p.log.ReadTo(buf, max(from, p.LogStart()), min(to, p.DurableEnd()))
 		if short := new(ShortBufferError); errors.As(err, &short) {
 			need = short.Need
 			continue
@@ -67,7 +68,7 @@ func (p *Partition) OffsetForTime(ms int64) (offset, timestamp int64, err error)
 			return -1, -1, err
 		}
 		// The index is right to within a few batches, unless the match was deleted or damaged.
-		to := p.segmentEnd(from)
+		to := min(p.segmentEnd(from), p.HighWatermark())
 		err = p.eachBatch(context.Background(), from, to, func(b batch.Batch) error {
 			if b.MaxTimestamp() < ms {
 				return nil
@@ -99,13 +100,13 @@ func (p *Partition) segmentEnd(offset int64) int64 {
 
 // MaxTimestamp returns the first record with the latest timestamp, or -1 twice.
 func (p *Partition) MaxTimestamp() (offset, timestamp int64, err error) {
-	start, latest := p.LogStart(), int64(-1)
+	start, end, latest := p.LogStart(), p.HighWatermark(), int64(-1)
 	for _, seg := range p.log.Segments() {
-		if seg.Base >= start && seg.Records > 0 && !seg.Damaged {
+		if seg.Base >= start && seg.End <= end && seg.Records > 0 && !seg.Damaged {
 			latest = max(latest, seg.MaxTimestamp)
 			continue
 		}
-		err := p.eachBatch(context.Background(), max(seg.Base, start), seg.End, func(b batch.Batch) error {
+		err := p.eachBatch(context.Background(), max(seg.Base, start), min(seg.End, end), func(b batch.Batch) error {
 			if b.BaseOffset() >= start {
 				latest = max(latest, b.MaxTimestamp())
 				return nil
@@ -131,6 +132,9 @@ func (p *Partition) MaxTimestamp() (offset, timestamp int64, err error) {
 // is reported as a gap first.
 func (p *Partition) DeleteRecords(ctx context.Context, before int64) error {
 	b := p.topic.broker
+	if !p.Leads() {
+		return p.notLeader()
+	}
 	if before < 0 || before > p.HighWatermark() {
 		return fmt.Errorf("%w: %d is not within 0 to %d", ErrOffsetOutOfRange, before, p.HighWatermark())
 	}

@@ -177,7 +177,10 @@ func (o Options) checkSettings(layers ...map[string]string) error {
 		return fmt.Errorf("%w: %s is %d, above the node's max_message_bytes of %d",
 			ErrInvalidSetting, settingMaxMessageBytes, s.MaxMessageBytes, o.MaxMessageBytes)
 	}
-	if err == nil && s.MinInsyncReplicas > 1 {
+	if err == nil && s.MinInsyncReplicas > len(o.DataNodes) {
+		if len(o.DataNodes) > 1 {
+			return fmt.Errorf("%w: min.insync.replicas is %d, and the data nodes number %d", ErrInvalidSetting, s.MinInsyncReplicas, len(o.DataNodes))
+		}
 		return fmt.Errorf("%w: min.insync.replicas is %d, and a single node has one replica", ErrInvalidSetting, s.MinInsyncReplicas)
 	}
 	return err

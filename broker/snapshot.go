@@ -116,7 +116,7 @@ func (b *Broker) loadProducers() error {
 		id, _ := strconv.ParseInt(key[slash+1:], 10, 64) // a bad key is dropped below
 		p := partitions[strings.TrimPrefix(key[:slash], producerPrefix)]
 		// A resend must not be acknowledged on the word of a batch that the log has lost.
-		if pr := decodeProducer(producerKey{p, id}, value); p != nil && pr != nil && pr.end <= p.HighWatermark() {
+		if pr := decodeProducer(producerKey{p, id}, value); p != nil && pr != nil && pr.end <= p.DurableEnd() {
 			loaded = append(loaded, pr)
 		} else {
 			b.stale = append(b.stale, state.Op{Key: key})
@@ -169,7 +169,7 @@ func (b *Broker) newestRecords() map[*Partition]int64 {
 	var candidates []candidate
 	for p := range b.catalog.Load().eachPartition {
 		for _, seg := range p.log.Segments() {
-			candidates = append(candidates, candidate{seg, p, p.HighWatermark() - seg.End})
+			candidates = append(candidates, candidate{seg, p, p.DurableEnd() - seg.End})
 		}
 	}
 	slices.SortStableFunc(candidates, func(a, b candidate) int {
@@ -198,7 +198,7 @@ func (b *Broker) replay(p *Partition, offset int64, incomplete bool) error {
 		}
 		return nil
 	}
-	return p.eachBatch(context.Background(), offset, p.HighWatermark(), func(stored batch.Batch) error {
+	return p.eachBatch(context.Background(), offset, p.DurableEnd(), func(stored batch.Batch) error {
 		b.producers.replay(p, stored, incomplete)
 		if b.opts.DedupWindow > 0 {
 			_ = stored.Each(maxStoredRecord, remember) // at worst a repeat is stored

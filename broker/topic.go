@@ -56,6 +56,9 @@ type shape struct {
 	settings   Settings
 	partitions []*Partition
 	expansions []Expansion
+	// The cluster's word, which it gives again at each start.
+	version           int64
+	replicationFactor int32
 }
 
 // Expansion records one increase of a topic's partitions.
@@ -90,6 +93,9 @@ func (t *Topic) Settings() Settings { return t.shape.Load().settings }
 // Overrides returns a copy of the settings that the topic has of its own.
 func (t *Topic) Overrides() map[string]string { return cloneSettings(t.shape.Load().overrides) }
 
+// ReplicationFactor returns how many replicas each partition is to have.
+func (t *Topic) ReplicationFactor() int32 { return max(t.shape.Load().replicationFactor, 1) }
+
 // Expansions returns each increase of the partition count, oldest first.
 func (t *Topic) Expansions() []Expansion { return t.shape.Load().expansions }
 
@@ -111,7 +117,8 @@ type Partition struct {
 	prefix dedup.Prefix
 	minted atomic.Uint64
 
-	origins atomic.Pointer[[]origin]
+	replica *replica // nil unless the partition is a cluster's
+	history atomic.Pointer[History]
 	// Guarded by the store's update lock.
 	notes      notes
 	originOpen bool // the last origin is this run's
@@ -128,12 +135,18 @@ type notes struct {
 	Settings map[string]string `json:"settings,omitempty"`
 	// Expansion is kept by the first partition that it added.
 	Expansion *Expansion `json:"expansion,omitempty"`
-	Origins   []origin   `json:"origins,omitempty"`
+	History
 }
 
 func newPartition(t *Topic, index int32, log *storage.Log, n notes) *Partition {
 	p := &Partition{topic: t, index: index, log: log, prefix: dedup.NewPrefix(), notes: n}
-	p.origins.Store(&n.Origins)
+	p.history.Store(&n.History)
+	epochs := n.epochs()
+	log.ResumeEpoch(epochs[len(epochs)-1].Epoch)
+	if t.broker.Clustered() && !t.internal() {
+		p.replica = newReplica(log.LeaderEpoch())
+		log.ExpectReplicas()
+	}
 	return p
 }
 
@@ -155,8 +168,8 @@ func (p *Partition) HighWatermark() int64 { return p.log.HighWatermark() }
 // LogEnd is the offset that the next record will get.
 func (p *Partition) LogEnd() int64 { return p.log.End() }
 
-// LeaderEpoch is the epoch that new batches get.
-func (p *Partition) LeaderEpoch() int32 { return p.log.LeaderEpoch() }
+// DurableEnd is the end of what is on this node's disk. On a single node it is the high watermark.
+func (p *Partition) DurableEnd() int64 { return p.log.DurableEnd() }
 
 // Bytes returns the size of the partition's batches.
 func (p *Partition) Bytes() int64 { return p.log.Bytes() }

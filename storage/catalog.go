@@ -22,7 +22,7 @@ func labelOp(label Label) state.Op {
 }
 
 // LabelSize bounds what a label with these notes adds to a commit.
-func LabelSize(topic string, notes []byte) int { return 2*len(topic) + len(notes) + 192 }
+func LabelSize(topic string, notes []byte) int { return 2*len(topic) + len(notes) + 288 }
 
 // CreateLog begins an empty log. Its folder becomes durable at a checkpoint;
 // until then the label in the journal brings it back.
@@ -68,11 +68,28 @@ func (s *Store) register(l *Log) {
 	s.space.logs += logCharge
 }
 
-// Annotate replaces the owner's notes in the label of l.
+// Annotate replaces the owner's notes in the label of l. No record that is
+// appended later survives a crash without them, unless this update is oversized.
 func (tx *Tx) Annotate(l *Log, notes json.RawMessage) {
 	if !l.deleted.Load() {
 		l.label.Notes = notes
-		tx.Put(labelOp(l.label))
+		tx.relabel(l)
+	}
+}
+
+func (tx *Tx) relabel(l *Log) {
+	tx.Put(labelOp(l.label))
+	tx.store.open.atomic = true
+}
+
+// SetEpoch makes epoch that of new batches, and the latest that a replicated batch may have.
+func (tx *Tx) SetEpoch(l *Log, epoch int32) {
+	l.writer.finishBatch()
+	l.epoch.Store(epoch)
+	if epoch > l.label.Epoch && !l.deleted.Load() {
+		l.label.Epoch = epoch
+		l.maxEpoch.Store(epoch)
+		tx.relabel(l)
 	}
 }
 
@@ -104,7 +121,7 @@ func (tx *Tx) Delete(l *Log) {
 	l.deleted.Store(true)
 	l.label.Deleted, l.label.Notes = true, nil
 	tx.Put(labelOp(l.label))
-	l.wake()
+	l.Wake()
 }
 
 // Purge removes the files of every deleted log. Until it has, their names cannot be used again.

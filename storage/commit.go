@@ -19,6 +19,20 @@ type Commit struct {
 	kick     chan<- struct{}
 	hurried  atomic.Int32 // messages whose senders are blocked on this commit
 	expected atomic.Int32 // how many such messages are worth gathering
+
+	hurry func(messages int) // of a commit that NewCommit made
+}
+
+// NewCommit returns a commit that is not the store's, and so keeps no order
+// with others. Its maker ends it with Finish.
+func NewCommit(hurry func(messages int)) *Commit {
+	return &Commit{done: make(chan struct{}), hurry: hurry}
+}
+
+// Finish ends a commit that NewCommit made. It must be called once.
+func (c *Commit) Finish(err error) {
+	c.err = err
+	close(c.done)
 }
 
 // Finished is a commit that has already succeeded.
@@ -31,7 +45,7 @@ var Finished = func() *Commit {
 // Done is closed when the commit has succeeded or failed.
 func (c *Commit) Done() <-chan struct{} { return c.done }
 
-// Err is valid once Done is closed: nil, or ErrClosed.
+// Err is valid once Done is closed. The store's own commits fail only with ErrClosed.
 func (c *Commit) Err() error { return c.err }
 
 // Wait returns nil once the commit is durable.
@@ -47,7 +61,10 @@ func (c *Commit) Wait(ctx context.Context) error {
 // Hurry says that the sender of this many messages is blocked on the commit,
 // which then does not wait out the commit interval.
 func (c *Commit) Hurry(messages int) {
-	if c == Finished {
+	if c.kick == nil {
+		if c.hurry != nil {
+			c.hurry(messages)
+		}
 		return
 	}
 	n := int32(min(messages, math.MaxUint16))
@@ -151,7 +168,4 @@ func (g *group) release() {
 	}
 }
 
-func (g *group) fail(err error) {
-	g.commit.err = err
-	close(g.commit.done)
-}
+func (g *group) fail(err error) { g.commit.Finish(err) }

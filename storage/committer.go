@@ -272,7 +272,7 @@ func (c *committer) publish(g *group, wrote int64) {
 	}
 	close(g.commit.done)
 	for _, a := range g.appends {
-		a.log.wake()
+		a.log.Wake()
 	}
 }
 
@@ -292,6 +292,6 @@ func (c *committer) publishAppend(a logAppend, uptime time.Duration) {
 		seg.touched = uptime
 		seg.newest = place{pos: ch.pos, offset: seg.end}
 		eachBatch(ch.batches, func(pos int64, b batch.Batch) { seg.observe(ch.pos+pos, b) })
-		l.highWatermark.Store(seg.end)
+		l.durable.Store(seg.end)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"math"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -36,6 +37,8 @@ type Label struct {
 	Partition int32   `json:"partition"`
 	// Start hides the records before it.
 	Start int64 `json:"start,omitempty"`
+	// Epoch bounds the leader epochs of the batches, which no checksum covers.
+	Epoch int32 `json:"epoch,omitempty"`
 	// Notes are the owner's. They are empty for a log whose label was lost.
 	Notes json.RawMessage `json:"notes,omitempty"`
 	// Deleted says that the folder is to go.
@@ -55,9 +58,13 @@ type Log struct {
 	key         logKey
 	folder, dir string
 
-	start, highWatermark atomic.Int64
-	deleted              atomic.Bool
-	recoveryPoint        int64
+	start, durable atomic.Int64
+	// replicated is the high watermark of a log that has replicas, and otherwise beyond any end.
+	replicated atomic.Int64
+	// epoch is what new batches get, and maxEpoch the label's bound.
+	epoch, maxEpoch atomic.Int32
+	deleted         atomic.Bool
+	recoveryPoint   int64
 
 	// Guarded by Store.mu.
 	label   Label
@@ -81,11 +88,14 @@ type Log struct {
 
 func (s *Store) newLog(label Label) *Log {
 	folder := label.folder()
-	return &Log{
+	l := &Log{
 		store: s, key: logKey{label.TopicID, label.Partition}, label: label,
 		folder: folder, dir: s.path(topicsDir, folder),
 		writer: logWriter{segmentBytes: s.space.segmentBytes},
 	}
+	l.replicated.Store(math.MaxInt64)
+	l.maxEpoch.Store(label.Epoch)
+	return l
 }
 
 func compareLogs(a, b *Log) int { return strings.Compare(a.folder, b.folder) }
@@ -100,8 +110,25 @@ func (l *Log) Label() Label {
 // Start is the first offset that can be read.
 func (l *Log) Start() int64 { return l.start.Load() }
 
-// HighWatermark is the end of what is durable, and so of what can be read.
-func (l *Log) HighWatermark() int64 { return l.highWatermark.Load() }
+// DurableEnd is the end of what is on this disk.
+func (l *Log) DurableEnd() int64 { return l.durable.Load() }
+
+// HighWatermark is the end of what can be read: what is durable, and has reached any replicas.
+func (l *Log) HighWatermark() int64 { return min(l.durable.Load(), l.replicated.Load()) }
+
+// ExpectReplicas holds the high watermark at the log's start until it is raised.
+func (l *Log) ExpectReplicas() { l.replicated.Store(l.Start()) }
+
+// RaiseHighWatermark moves the high watermark up to offset, within what is durable.
+func (l *Log) RaiseHighWatermark(offset int64) {
+	if min(offset, l.DurableEnd()) <= l.replicated.Load() {
+		return
+	}
+	l.mu.Lock()
+	l.replicated.Store(max(l.replicated.Load(), min(offset, l.DurableEnd())))
+	l.mu.Unlock()
+	l.Wake()
+}
 
 // End is the offset that the next record will get.
 func (l *Log) End() int64 {
@@ -110,9 +137,11 @@ func (l *Log) End() int64 {
 	return l.writer.end
 }
 
-// LeaderEpoch is the epoch that new batches get. A single node never loses a
-// record that it has served, so it stays in its first.
-func (l *Log) LeaderEpoch() int32 { return 0 }
+// LeaderEpoch is the epoch that new batches get.
+func (l *Log) LeaderEpoch() int32 { return l.epoch.Load() }
+
+// ResumeEpoch sets that epoch to one that the log has had. It is for use before Start.
+func (l *Log) ResumeEpoch(epoch int32) { l.epoch.Store(epoch) }
 
 // RecoveryPoint is the offset up to which the owner's last snapshot had seen the log at Open.
 func (l *Log) RecoveryPoint() int64 { return l.recoveryPoint }
@@ -138,7 +167,8 @@ func (l *Log) Configure(segmentBytes int64, logAppendTime bool) {
 	l.writer.logAppendTime = logAppendTime
 }
 
-// Notify sends on ch, without blocking, when the high watermark moves or the log is deleted.
+// Notify sends on ch, without blocking, when the durable end or the high
+// watermark moves, or the log is deleted.
 func (l *Log) Notify(ch chan<- struct{}) (cancel func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -155,7 +185,8 @@ func (l *Log) Notify(ch chan<- struct{}) (cancel func()) {
 	})
 }
 
-func (l *Log) wake() {
+// Wake signals the channels that Notify was given.
+func (l *Log) Wake() {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	for ch := range l.watchers {
@@ -190,6 +221,7 @@ func (l *Log) segmentAt(base int64) *segment {
 // advanceStart moves the log start up to the first segment. It needs Log.mu.
 func (l *Log) advanceStart(atLeast int64) {
 	l.start.Store(max(l.start.Load(), atLeast, l.segments[0].base))
+	l.replicated.Store(max(l.replicated.Load(), l.Start()))
 }
 
 func (l *Log) openForWriting(seg *segment) error {

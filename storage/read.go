@@ -45,17 +45,24 @@ type stretch struct {
 // follows offset. It returns where to go on, also across gaps, and no bytes
 // only at the high watermark. Damage is skipped and never returned.
 func (l *Log) Read(buf []byte, offset int64) (n int, next int64, err error) {
+	return l.ReadTo(buf, offset, l.HighWatermark())
+}
+
+// ReadTo is Read of the batches that start before limit, which must be durable.
+// A batch reaches across the high watermark only if it was rebuilt, and so
+// holds nothing that was not below an earlier leader's.
+func (l *Log) ReadTo(buf []byte, offset, limit int64) (n int, next int64, err error) {
 	switch {
 	case l.deleted.Load():
 		return 0, offset, ErrDeleted
-	case offset < l.Start() || (offset > l.HighWatermark() && offset > l.End()):
-		return 0, offset, fmt.Errorf("%w: %d is not within %d to %d", ErrOutOfRange, offset, l.Start(), l.HighWatermark())
+	case offset < l.Start() || (offset > limit && offset > l.End()):
+		return 0, offset, fmt.Errorf("%w: %d is not within %d to %d", ErrOutOfRange, offset, l.Start(), limit)
 	}
 	next = offset
-	for n == 0 && err == nil && next < l.HighWatermark() {
+	for n == 0 && err == nil && next < limit {
 		from := next
 		err = l.healing(func() (err error) {
-			n, next, err = l.readStretch(buf, from)
+			n, next, err = l.readStretch(buf, from, limit)
 			return err
 		})
 	}
@@ -88,8 +95,8 @@ func (l *Log) healing(attempt func() error) error {
 	}
 }
 
-func (l *Log) readStretch(buf []byte, offset int64) (n int, next int64, err error) {
-	st, offset, err := l.locate(offset)
+func (l *Log) readStretch(buf []byte, offset, limit int64) (n int, next int64, err error) {
+	st, offset, err := l.locate(offset, limit)
 	if st.file == nil {
 		return 0, offset, err
 	}
@@ -98,8 +105,8 @@ func (l *Log) readStretch(buf []byte, offset int64) (n int, next int64, err erro
 	if err != nil {
 		return 0, offset, err
 	}
-	if head == 0 {
-		return 0, st.end, nil
+	if head == 0 || st.base >= limit {
+		return 0, min(st.end, limit), nil
 	}
 	if head > len(buf) {
 		return 0, offset, &ShortBufferError{Need: head}
@@ -108,7 +115,7 @@ func (l *Log) readStretch(buf []byte, offset int64) (n int, next int64, err erro
 	if err := readPadded(st.file, buf, st.pos); err != nil {
 		return 0, offset, &suspicion{st.segment, st.pos, err}
 	}
-	for len(buf)-n >= batch.HeaderSize {
+	for len(buf)-n >= batch.HeaderSize && st.base < limit {
 		b := batch.Batch(buf[n:])
 		if !st.expects(b) || b.Size() > len(b) || b[:b.Size()].Verify() != nil {
 			break
@@ -123,11 +130,11 @@ func (l *Log) readStretch(buf []byte, offset int64) (n int, next int64, err erro
 }
 
 // locate opens the stretch that holds offset, or the first after it. Without
-// a file it returns the high watermark, or an error.
-func (l *Log) locate(offset int64) (stretch, int64, error) {
+// a file it returns limit, or an error.
+func (l *Log) locate(offset, limit int64) (stretch, int64, error) {
 	l.files.RLock()
 	defer l.files.RUnlock()
-	st, offset, x, sum := l.choose(offset)
+	st, offset, x, sum := l.choose(offset, limit)
 	seg := st.segment
 	if seg == nil {
 		return st, offset, nil
@@ -154,14 +161,13 @@ func (l *Log) locate(offset int64) (stretch, int64, error) {
 
 // choose moves offset past gaps and holes, and returns the stretch there with
 // a snapshot of its segment's index.
-func (l *Log) choose(offset int64) (st stretch, _ int64, x index, sum *indexSum) {
+func (l *Log) choose(offset, limit int64) (st stretch, _ int64, x index, sum *indexSum) {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
-	highWatermark := l.HighWatermark()
 	first := sort.Search(len(l.segments), func(i int) bool { return l.segments[i].end > offset })
 	for _, seg := range l.segments[first:] {
 		offset = max(offset, seg.base)
-		st = stretch{segment: seg, base: seg.base, size: seg.size, end: seg.end, epoch: l.LeaderEpoch()}
+		st = stretch{segment: seg, base: seg.base, size: seg.size, end: seg.end, epoch: l.maxEpoch.Load()}
 		for _, h := range seg.holes {
 			if offset < h.From {
 				st.size, st.end = h.Pos, h.From
@@ -169,7 +175,7 @@ func (l *Log) choose(offset int64) (st stretch, _ int64, x index, sum *indexSum)
 			}
 			offset, st.pos, st.base = max(offset, h.To), h.End, h.To
 		}
-		if offset >= highWatermark {
+		if offset >= limit {
 			break
 		}
 		if st.pos >= st.size || offset >= st.end {
@@ -181,7 +187,7 @@ func (l *Log) choose(offset int64) (st stretch, _ int64, x index, sum *indexSum)
 		x, sum = seg.indexSnapshot()
 		return st, offset, x, sum
 	}
-	return stretch{}, highWatermark, x, nil
+	return stretch{}, limit, x, nil
 }
 
 // indexSnapshot returns the index, or else the sum that its files must have. It needs Log.mu.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"math"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -176,6 +177,7 @@ func (s *Store) adoptFolder(label Label, labels map[string]Label) error {
 	if !slices.ContainsFunc(files, func(e vfs.Entry) bool { return filepath.Ext(e.Name) == logSuffix && e.Size > 0 }) {
 		return s.fs.RemoveAll(dir)
 	}
+	label.Epoch = math.MaxInt32        // which epochs it has had is lost too
 	_, _ = rand.Read(label.TopicID[:]) // never fails
 	for _, sibling := range labels {
 		if sibling.Topic == label.Topic && !sibling.Deleted {

@@ -135,7 +135,7 @@ func (ld *logLoader) finish() error {
 	}
 	end := ld.writer.active.end
 	ld.writer.end = end
-	ld.highWatermark.Store(end)
+	ld.durable.Store(end)
 	ld.advanceStart(min(ld.label.Start, end))
 	ld.recoveryPoint = max(ld.checkpointed, ld.Start())
 	return nil

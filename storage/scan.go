@@ -31,7 +31,7 @@ type scanner struct {
 
 // withScanner runs fn on a segment's file. A missing file reads as zeros.
 func (l *Log) withScanner(base, size, bound int64, fn func(*scanner) error) error {
-	sc := &scanner{file: noFile{}, size: size, bound: min(bound, base+math.MaxInt32), epoch: l.LeaderEpoch()}
+	sc := &scanner{file: noFile{}, size: size, bound: min(bound, base+math.MaxInt32), epoch: l.maxEpoch.Load()}
 	f, err := l.store.fs.Open(l.segmentPath(base, logSuffix))
 	if errors.Is(err, fs.ErrNotExist) {
 		return fn(sc)

@@ -145,7 +145,7 @@ func (tx *Tx) AppendRecord(l *Log, r *batch.Record) {
 		before = w.builder.Len()
 	} else {
 		w.builder.Start(tx.chunk(l).batches, w.end)
-		w.building = true
+		w.building, w.epoch = true, l.LeaderEpoch()
 	}
 	r.Offset = w.end
 	w.builder.Add(r)
@@ -252,6 +252,7 @@ type logWriter struct {
 
 	builder  batch.Builder // extends the last pending chunk while building
 	building bool
+	epoch    int32 // of the batch being built
 
 	serial   uint64 // of the update that promised
 	promised int64
@@ -268,7 +269,9 @@ func (w *logWriter) finishBatch() {
 	start := len(c.batches)
 	c.batches = w.builder.Finish()
 	w.builder, w.building = batch.Builder{}, false
-	if b := batch.Batch(c.batches[start:]); w.logAppendTime {
+	b := batch.Batch(c.batches[start:])
+	b.SetLeaderEpoch(w.epoch)
+	if w.logAppendTime {
 		b.SetLogAppendTime(b.MaxTimestamp())
 		b.Seal()
 	}

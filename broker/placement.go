@@ -1,0 +1,178 @@
+package broker
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"ferry/storage"
+)
+
+// Placement says where a partition lives. Its slices are never modified.
+type Placement struct {
+	Replicas []int32 // in order of preference
+	ISR      []int32
+	Leader   int32 // or NoNode
+	Epoch    int32
+}
+
+// replica is what a partition has in a cluster only.
+type replica struct {
+	placement atomic.Pointer[Placement]
+	// leads and begun change under mu.
+	leads atomic.Bool
+
+	mu sync.Mutex
+	// begun says that BeginEpoch has run in this epoch, and found the log's end at inherited.
+	begun     bool
+	inherited int64
+	waiters   []waiter // by end
+	urgentTo  int64
+}
+
+func newReplica(epoch int32) *replica {
+	r := new(replica)
+	r.placement.Store(&Placement{Leader: NoNode, Epoch: epoch})
+	return r
+}
+
+// Placement returns the partition's replicas and leader, as this node last heard of them.
+func (p *Partition) Placement() Placement {
+	if p.replica != nil {
+		return *p.replica.placement.Load()
+	}
+	opts := &p.topic.broker.opts
+	return Placement{Replicas: opts.DataNodes, ISR: opts.DataNodes, Leader: opts.NodeID, Epoch: p.log.LeaderEpoch()}
+}
+
+// LeaderEpoch is the epoch of the present leader.
+func (p *Partition) LeaderEpoch() int32 { return p.Placement().Epoch }
+
+// Leads reports whether this node takes and serves the partition's records. A
+// new leader does so only once the in-sync replicas have its whole log, so its
+// high watermark is never behind an earlier leader's.
+func (p *Partition) Leads() bool { return p.replica == nil || p.replica.leads.Load() }
+
+// Internal reports whether the partition is an internal log, which is never replicated.
+func (p *Partition) Internal() bool { return p.topic.internal() }
+
+// SetPlacement is how the cluster places a partition. When the leader or its
+// epoch changes, whatever waits for the in-sync replicas fails with ErrNotLeader.
+func (p *Partition) SetPlacement(to Placement) {
+	r := p.replica
+	r.mu.Lock()
+	was := r.placement.Swap(&to)
+	moved := was.Leader != to.Leader || was.Epoch != to.Epoch
+	if moved {
+		p.stepDown(p.notLeader())
+	}
+	r.mu.Unlock()
+	if moved || !slices.Equal(was.ISR, to.ISR) || !slices.Equal(was.Replicas, to.Replicas) {
+		p.announce()
+	}
+}
+
+// stepDown needs replica.mu.
+func (p *Partition) stepDown(cause error) {
+	r := p.replica
+	r.leads.Store(false)
+	for _, w := range r.waiters {
+		w.receipt.arrive(cause)
+	}
+	r.begun, r.waiters, r.urgentTo = false, nil, 0
+}
+
+// abandon ends a replica's service for good.
+func (p *Partition) abandon(cause error) {
+	if r := p.replica; r != nil {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.placement.Store(&Placement{Leader: NoNode, Epoch: p.LeaderEpoch()})
+		p.stepDown(cause)
+	}
+}
+
+// announce wakes all who wait for a change of leadership.
+func (p *Partition) announce() {
+	p.log.Wake()
+	p.topic.broker.watchers.wake()
+	p.topic.broker.upkeep.relieve()
+}
+
+func (p *Partition) notLeader() error {
+	return fmt.Errorf("%w: %s-%d", ErrNotLeader, p.topic.name, p.index)
+}
+
+// appointed says whether the cluster has named this node the leader in that epoch.
+func (p *Partition) appointed(epoch int32) bool {
+	at := p.Placement()
+	return at.Epoch == epoch && at.Leader == p.topic.broker.opts.NodeID
+}
+
+// BeginEpoch readies the log of a partition whose leader this node has become.
+func (p *Partition) BeginEpoch(ctx context.Context, epoch int32) error {
+	_, err := p.topic.broker.store.Update(ctx, p.labelSize(), func(tx *storage.Tx) error {
+		r := p.replica
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		if !p.appointed(epoch) {
+			return p.notLeader()
+		}
+		if r.begun {
+			return nil
+		}
+		end := tx.End(p.log)
+		h := p.history.Load().before(end)
+		if err := h.begin(epoch, end, p.LogStart()); err != nil {
+			return err
+		}
+		tx.SetEpoch(p.log, epoch)
+		p.setHistory(tx, h)
+		p.originOpen, r.begun, r.inherited = false, true, end
+		return nil
+	})
+	return err
+}
+
+// Confirm tells the leader of an epoch that every in-sync replica has its log up to end.
+func (p *Partition) Confirm(epoch int32, end int64) {
+	r := p.replica
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !r.begun || !p.appointed(epoch) {
+		return
+	}
+	p.log.RaiseHighWatermark(end)
+	p.release()
+	if min(end, p.HighWatermark()) >= r.inherited && !r.leads.Swap(true) {
+		p.announce()
+	}
+}
+
+// checkLeads says why the partition takes no record now. It needs the update lock.
+func (p *Partition) checkLeads(acks Acks) error {
+	r := p.replica
+	if r == nil {
+		return nil
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case !r.leads.Load():
+		return p.notLeader()
+	case acks == AcksLeader:
+		return nil
+	case len(r.waiters) >= maxWaiters:
+		return fmt.Errorf("%w: those of %s-%d are %d appends behind", ErrNotEnoughReplicas, p.topic.name, p.index, maxWaiters)
+	}
+	return p.checkISR(ErrNotEnoughReplicas)
+}
+
+func (p *Partition) checkISR(kind error) error {
+	if have, need := len(p.Placement().ISR), p.topic.shape.Load().settings.MinInsyncReplicas; have < need && !ownTopic(p.topic.name) {
+		return fmt.Errorf("%w: %s-%d has %d, and min.insync.replicas is %d", kind, p.topic.name, p.index, have, need)
+	}
+	return nil
+}
