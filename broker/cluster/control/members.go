@@ -6,19 +6,6 @@ import (
 	"slices"
 )
 
-// Loss is what a node may lack of the records that it had confirmed.
-type Loss uint8
-
-// Losses, from least to most.
-const (
-	// Intact keeps the node in its ISRs.
-	Intact Loss = iota
-	// Doubtful takes it out of every ISR that has another member.
-	Doubtful
-	// Blank says that it has no records at all.
-	Blank
-)
-
 // Join makes a node live. A node sends it when it starts, and again after it was taken for dead.
 type Join struct {
 	Node            int32
@@ -26,9 +13,12 @@ type Join struct {
 	Name            string
 	Endpoints       []string
 	Process, Folder uint64
-	// Loss and Damaged count only the first time that a process joins.
-	Loss    Loss
-	Damaged []PartitionID // doubtful, whatever Loss says
+
+	// The rest counts only the first time that a process joins. A node that may
+	// lack records which it had confirmed leaves each ISR that has another member.
+	Doubtful bool          // of every partition, as is a node with another folder than before
+	Damaged  []PartitionID // of these
+	Empty    bool          // it has no records at all
 }
 
 func (c Join) change(m *Metadata) error {
@@ -45,9 +35,7 @@ func (c Join) change(m *Metadata) error {
 		member.Live = !member.Stopped
 		return nil
 	}
-	if member.Run != 0 && member.Folder != c.Folder {
-		c.Loss = max(c.Loss, Doubtful)
-	}
+	replaced := member.Run != 0 && member.Folder != c.Folder
 	m.Runs++
 	*member = Member{
 		ID: c.Node, Witness: c.Witness, Name: c.Name, Endpoints: c.Endpoints,
@@ -61,10 +49,13 @@ func (c Join) change(m *Metadata) error {
 			p.Leader = None // whoever is elected gets a new epoch
 		}
 		switch {
-		case c.Loss == Blank:
+		case replaced && c.Empty:
 			p.forget(c.Node)
-		case c.Loss == Doubtful || slices.Contains(c.Damaged, id):
+		case replaced || c.Doubtful || slices.Contains(c.Damaged, id):
 			p.dropUnlessLast(c.Node)
+		}
+		if c.Witness {
+			p.unassign(c.Node, m.dataNodes())
 		}
 	})
 	return nil
@@ -110,9 +101,7 @@ func (c Retire) change(m *Metadata) error {
 		return fmt.Errorf("%w: node %d is the last in sync for a partition", ErrIneligible, c.Node)
 	}
 	m.Members = slices.DeleteFunc(m.Members, func(member Member) bool { return member.ID == c.Node })
-	m.editPartitions(func(_ PartitionID, p *Partition) {
-		p.Replicas, p.ISR, p.Former = without(p.Replicas, c.Node), without(p.ISR, c.Node), without(p.Former, c.Node)
-	})
+	m.editPartitions(func(_ PartitionID, p *Partition) { p.unassign(c.Node, nil) })
 	return nil
 }
 

@@ -163,6 +163,17 @@ func (p *Partition) forget(node int32) {
 	}
 }
 
+// unassign takes a replica away. If that leaves none in sync, the partition
+// begins again empty on the first of others.
+func (p *Partition) unassign(node int32, others []int32) {
+	switch {
+	case len(p.ISR) > 1 || p.ISR[0] != node:
+		p.Replicas, p.ISR, p.Former = without(p.Replicas, node), without(p.ISR, node), without(p.Former, node)
+	case len(others) > 0:
+		p.Replicas, p.ISR, p.Former = others[:1:1], others[:1:1], nil
+	}
+}
+
 func without(nodes []int32, node int32) []int32 {
 	if !slices.Contains(nodes, node) {
 		return nodes
