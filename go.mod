@@ -2,6 +2,8 @@ module ferry
 
 go 1.26.0
 
+toolchain go1.26.12
+
 require (
 	github.com/cespare/xxhash/v2 v2.3.0 // indirect
 	github.com/coder/websocket v1.8.16 // indirect
