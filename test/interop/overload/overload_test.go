@@ -1,0 +1,197 @@
+//go:build interop
+
+// Package overload checks that a gateway with the default limits stays within 64 MiB, and goes on
+// serving good clients, while crowds of bad ones are at each of its listeners.
+package overload
+
+import (
+	"context"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+)
+
+const (
+	// memoryCap is held against the kernel's high-water mark of resident memory, which misses no peak.
+	memoryCap = 64 << 20
+	// openFiles is what the largest crowds of both gateways need.
+	openFiles = 16000
+)
+
+var ordeals = []struct {
+	name  string
+	begin func(*crowd)
+}{
+	{"oversized", oversized},
+	{"truncated", truncated},
+	{"slow strangers", slowStrangers},
+	{"slow senders", slowSenders},
+	{"compressed", compressed},
+	{"never reading", neverReading},
+	{"too many strangers", tooManyStrangers},
+	{"too many clients", tooManyClients},
+	{"reconnecting", reconnecting},
+	{"wrong passwords", wrongPasswords},
+}
+
+func TestOpenGateway(t *testing.T) {
+	if os.Getenv("FERRY_LONG") != "1" {
+		t.Skip("set FERRY_LONG=1")
+	}
+	t.Parallel()
+	overload(t, startSite(t, false, []*door{
+		{protocol: "kafka", scheme: "tcp", limit: 512},
+		{protocol: "mqtt", scheme: "tcp", limit: 6000},
+		{protocol: "mqtt", scheme: "ws", limit: 1000},
+		{protocol: "http", scheme: "tcp", limit: 32},
+	}))
+}
+
+func TestSecuredGateway(t *testing.T) {
+	t.Parallel()
+	overload(t, startSite(t, true, []*door{
+		{protocol: "kafka", scheme: "tls", limit: 256},
+		{protocol: "mqtt", scheme: "tcp", limit: 6000},
+		{protocol: "mqtt", scheme: "tls", limit: 1000},
+		{protocol: "mqtt", scheme: "wss", limit: 750},
+		{protocol: "http", scheme: "tcp", limit: 32},
+		{protocol: "http", scheme: "tls", limit: 32},
+	}))
+}
+
+func overload(t *testing.T, s *site) {
+	var files syscall.Rlimit
+	if must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files)); files.Cur < openFiles {
+		t.Fatalf("the test needs %d open files and may have %d: raise ulimit -Hn", openFiles, files.Cur)
+	}
+	stopResidents := s.startResidents(t)
+	defer stopResidents()
+	for _, ordeal := range ordeals {
+		t.Run(ordeal.name, func(t *testing.T) {
+			s.endure(t, ordeal.begin)
+			if !s.gone() {
+				t.Logf("peak resident memory so far: %.1f MiB", float64(s.PeakRSS())/(1<<20))
+			}
+		})
+		if s.gone() {
+			t.Fatalf("the gateway ended during %q", ordeal.name)
+		}
+	}
+	acknowledged := stopResidents()
+	if stored := s.storedReadings(t, acknowledged); stored != acknowledged || stored == 0 {
+		t.Errorf("%d readings were acknowledged and %d are stored", acknowledged, stored)
+	}
+	s.Stop()
+	if peak := s.PeakRSS(); peak >= memoryCap {
+		t.Errorf("resident memory reached %.1f MiB", float64(peak)/(1<<20))
+	}
+	s.checkTraces(t)
+}
+
+func (s *site) gone() bool { return syscall.Kill(s.Pid(), 0) != nil }
+
+// checkTraces looks at what the crowds left in the log and on the disk.
+func (s *site) checkTraces(t *testing.T) {
+	log := s.Logs()
+	for _, unwanted := range []string{password, wrongPassword, "\n" + forgedLine, "panic"} {
+		if strings.Contains(log, unwanted) {
+			t.Errorf("the log has %q", unwanted)
+		}
+	}
+	if lines := strings.Count(log, "\n"); lines > 500 {
+		t.Errorf("the crowds made the log %d lines long", lines)
+	}
+	must(t, filepath.Walk(s.DataDir, func(path string, info fs.FileInfo, err error) error {
+		if err == nil && info.Mode().Perm()&0o077 != 0 {
+			t.Errorf("%s has the mode %v", path, info.Mode())
+		}
+		return err
+	}))
+}
+
+// crowd is the bad clients of one ordeal. Their connections stay open until it is over.
+type crowd struct {
+	*site
+	t   *testing.T
+	ctx context.Context
+
+	halfway, arrived, background sync.WaitGroup
+	checks                       []func()
+}
+
+// endure has newcomers visit while the crowd arrives, and again when it is all there.
+func (s *site) endure(t *testing.T, begin func(*crowd)) {
+	ctx, cancel := context.WithTimeout(t.Context(), 3*patience)
+	c := &crowd{site: s, t: t, ctx: ctx}
+	defer c.background.Wait()
+	defer cancel()
+	begin(c)
+	c.halfway.Wait()
+	s.serveNewcomers(t)
+	c.arrived.Wait()
+	if !t.Failed() {
+		s.serveNewcomers(t)
+	}
+	if ctx.Err() != nil {
+		t.Error("the gateway left some of the crowd without an answer")
+	}
+	for _, check := range c.checks {
+		check()
+	}
+}
+
+// send runs count clients, so many at once. The gateway may turn any of them away, but unless
+// one gets as far as it meant to, the ordeal has tested nothing, so until then they come again.
+func (c *crowd) send(d *door, count, atOnce int, client func(i int) error) (succeeded *atomic.Int64) {
+	succeeded = new(atomic.Int64)
+	var next atomic.Int64
+	var lastError atomic.Pointer[error]
+	c.halfway.Add(1)
+	for range atOnce {
+		c.arrived.Go(func() {
+			for i := int(next.Add(1)) - 1; i < count; i = int(next.Add(1)) - 1 {
+				if i == count/2 {
+					c.halfway.Done()
+				}
+				err := client(i)
+				for err != nil && succeeded.Load() == 0 && !c.gone() && c.pause(100*time.Millisecond) {
+					err = client(i)
+				}
+				if err == nil {
+					succeeded.Add(1)
+				} else {
+					lastError.Store(&err)
+				}
+			}
+		})
+	}
+	c.checks = append(c.checks, func() {
+		if succeeded.Load() == 0 {
+			c.t.Errorf("none of %d clients at %v got through: %v", count, d, *lastError.Load())
+		}
+	})
+	return succeeded
+}
+
+// pause reports whether the ordeal is still on after a while.
+func (c *crowd) pause(d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-c.ctx.Done():
+		return false
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
