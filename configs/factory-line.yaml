@@ -4,7 +4,7 @@
 # Try a message with: ferry route --config configs/factory-line.yaml TOPIC PAYLOAD
 
 mqtt:
-  listen: ["tcp://127.0.0.1:1883"]  # use the machine network's address, with auth.allow_anonymous
+  listen: ["tcp://127.0.0.1:1883"]  # use the machine network's address, with auth.users or auth.allow_anonymous
 
 topics:
   - {name: alarms, partitions: 1, retention: 90d}

@@ -28,7 +28,7 @@ http:
   listen: ["tcp://127.0.0.1:8090"]    # /healthz and /api/status
 
 auth:
-  allow_anonymous: false              # true allows listeners beyond loopback, open to anyone
+  allow_anonymous: false              # with no users, true allows listeners beyond loopback, open to anyone
 #  users:                             # with any, every listener asks for credentials; see docs/security.md
 #    - name: operator                 # no allow: may do everything
 #      password_file: operator.password   # or password, or password_hash from `ferry passwd`
