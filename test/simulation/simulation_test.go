@@ -47,7 +47,7 @@ func simulate(t *testing.T, r *run, seed uint64) (err error) {
 func TestCrashesLoseNothingAcknowledged(t *testing.T) {
 	long, seeds := os.Getenv("FERRY_LONG") != "", 200
 	if long {
-		seeds = 1000
+		seeds = 1250
 	}
 	alone := strings.Contains(flag.Lookup("test.run").Value.String(), "/")
 	var total tally
