@@ -213,7 +213,9 @@ func (t *Topic) folderClaim(total int32) storage.Claim {
 	switch {
 	case t.name == TopicGaps && total == 1: // nothing that is owed can go without it
 		return storage.Freeing
-	case t.internal() || ownTopic(t.name) || t.broker.Clustered(): // a cluster's word is not to be refused
+	case t.internal(): // there are few, and a start cannot do without them
+		return storage.Freeing
+	case ownTopic(t.name) || t.broker.Clustered(): // a cluster's word is not to be refused
 		return storage.Reserved
 	}
 	return storage.Ingest

@@ -70,6 +70,12 @@ func TestALoweredBudgetIsReachedByDroppingOrDeleting(t *testing.T) {
 	}
 }
 
+// The MQTT listener needs one, and may have been off until now.
+func TestAnInternalLogCanBeMadeBeyondTheBudget(t *testing.T) {
+	_, err := overBudget(t).InternalLog(t.Context(), "queue", 1<<20)
+	must(t, err)
+}
+
 func TestWorkThatCannotFitIsNotTriedInALoop(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var calls atomic.Int64

@@ -9,6 +9,7 @@ import (
 	"ferry/bridge/mqtt/packet"
 	"ferry/broker"
 	"ferry/storage/state"
+	"ferry/storage/vfs"
 )
 
 func TestSubscribersGetTheLowerQoS(t *testing.T) {
@@ -123,6 +124,31 @@ func TestOfflineQueueSurvivesAPowerCut(t *testing.T) {
 	r.restart()
 	r.publish(msg{Topic: "valve", Payload: "new", QoS: 1})
 	r.resume(v3, "valve").Expect("PUBLISH valve=new qos1")
+}
+
+func TestABadSectorInTheOfflineQueueDoesNotStopAStart(t *testing.T) {
+	r := newRig(t)
+	r.subscriber(v3, hello{ID: "valve", Resume: true}, "#", 1).Disconnect()
+	r.publish(msg{Topic: "lost", Payload: strings.Repeat("x", 10_000), QoS: 1})
+	r.publish(msg{Topic: "kept", QoS: 1})
+	r.stop()
+	r.broker = r.broker.Restart(func(o *broker.Options) {
+		o.FS = vfs.WithBadPage(o.FS, "/data/topics/@mqtt-queue-0/00000000000000000000.log", 5000)
+	})
+	started := make(chan struct{})
+	go func() {
+		for {
+			select {
+			case <-started:
+				return
+			case <-time.After(rereadAfter):
+				r.broker.Clock.Advance(10 * time.Second)
+			}
+		}
+	}()
+	r.start()
+	close(started)
+	r.resume(v3, "valve").Expect("PUBLISH kept= qos1")
 }
 
 func TestStoredSessionsKeepReceivingWithSyncInterval(t *testing.T) {

@@ -1,15 +1,20 @@
 package mqtt
 
 import (
+	"context"
 	"encoding/json"
+	"errors"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"ferry/broker"
 	"ferry/storage/batch"
 	"ferry/storage/state"
 )
+
+const rereadAfter = 100 * time.Millisecond
 
 // restoration reads the stored state at the start. Whatever is orphaned or unreadable is deleted.
 type restoration struct {
@@ -20,7 +25,7 @@ type restoration struct {
 	garbage  []state.Op
 }
 
-func (s *Server) restore() error {
+func (s *Server) restore(ctx context.Context) error {
 	r := restoration{Server: s, now: s.broker.Uptime(), sessions: map[uint64]*session{}, parts: map[string]bool{}}
 	for _, kind := range []struct {
 		prefix string
@@ -42,7 +47,7 @@ func (s *Server) restore() error {
 		}
 	}
 	slices.SortFunc(s.retained.entries, func(a, b *retainedEntry) int { return strings.Compare(a.topic, b.topic) })
-	if err := r.findQueued(); err != nil {
+	if err := r.findQueued(ctx); err != nil {
 		return err
 	}
 	for _, cl := range s.clients.byID {
@@ -158,11 +163,11 @@ func (r *restoration) readRetained(_ string, value []byte) bool {
 
 // findQueued reads the queue log once to learn where each session's messages lie.
 // Queueing a message thus writes nothing but its record.
-func (r *restoration) findQueued() error {
+func (r *restoration) findQueued(ctx context.Context) error {
 	if len(r.sessions) == 0 {
 		return nil
 	}
-	if err := eachLogged(r.queueLog, r.queueLog.LogStart(), r.queueLog.HighWatermark(), r.noteQueued); err != nil {
+	if err := r.readQueueLog(ctx); err != nil {
 		return err
 	}
 	for _, session := range r.sessions {
@@ -170,6 +175,29 @@ func (r *restoration) findQueued() error {
 		session.readFrom(session.log.offset)
 	}
 	return nil
+}
+
+// readQueueLog reads on through a disk fault. Storage passes over a bad sector
+// only once reads have failed for a while, which a start that gave up would never see.
+func (r *restoration) readQueueLog(ctx context.Context) error {
+	from := r.queueLog.LogStart()
+	for warned := false; ; warned = true {
+		err := eachLogged(r.queueLog, from, r.queueLog.HighWatermark(), func(record *batch.Record) bool {
+			from = record.Offset + 1
+			return r.noteQueued(record)
+		})
+		if !errors.Is(err, broker.ErrUnavailable) {
+			return err
+		}
+		if !warned {
+			r.log.Warn("cannot read the MQTT queue; trying on", "error", err)
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(rereadAfter):
+		}
+	}
 }
 
 func (r *restoration) noteQueued(record *batch.Record) bool {

@@ -96,7 +96,7 @@ func New(ctx context.Context, b *broker.Broker, router *route.Router, guard *aut
 		return nil, fmt.Errorf("opening the MQTT queue: %w", err)
 	}
 	s.ctx, s.cancel = context.WithCancel(context.WithoutCancel(ctx))
-	if err := s.restore(); err != nil {
+	if err := s.restore(ctx); err != nil {
 		s.cancel()
 		return nil, fmt.Errorf("restoring MQTT sessions: %w", err)
 	}
