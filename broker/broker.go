@@ -30,6 +30,7 @@ type Options struct {
 
 	NodeID          int32
 	NodeName        string
+	ClusterName     string
 	MemoryLimit     int64
 	MaxMessageBytes int
 
@@ -187,6 +188,7 @@ func Open(opts Options) (*Broker, error) {
 	b.stale = nil
 	if b.Clustered() {
 		b.upkeep.running.Go(func() { b.declareToCluster(b.upkeep.ctx) })
+		b.upkeep.running.Go(func() { b.relayGaps(b.upkeep.ctx) })
 	} else if err := b.declareTopics(ctx, opts.Topics); err != nil {
 		b.log.Warn("a configured topic is not as the file says yet; trying on", "error", err)
 	}
@@ -212,6 +214,9 @@ func (b *Broker) NodeID() int32 { return b.opts.NodeID }
 
 // NodeName returns the gateway's name, which need not be unique.
 func (b *Broker) NodeName() string { return b.opts.NodeName }
+
+// SiteName returns the name that upstream sees: the cluster's if it has one, else the gateway's.
+func (b *Broker) SiteName() string { return cmp.Or(b.opts.ClusterName, b.opts.NodeName) }
 
 // ClusterID returns the id that Kafka clients see.
 func (b *Broker) ClusterID() string {

@@ -3,6 +3,7 @@ package broker
 import (
 	"context"
 	"fmt"
+	"math"
 	"strings"
 
 	"ferry/storage"
@@ -52,7 +53,7 @@ func (b *Broker) ReportGap(ctx context.Context, gap Gap, ops ...state.Op) (*Comm
 // reportOwnGap is ReportGap without a search for room, which upkeep cannot
 // start while it has the turn.
 func (b *Broker) reportOwnGap(ctx context.Context, gap Gap, claim storage.Claim) (*Commit, error) {
-	topic, err := b.ensureOwnTopic(ctx, TopicGaps)
+	topic, err := b.gapsTopic(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -61,6 +62,14 @@ func (b *Broker) reportOwnGap(ctx context.Context, gap Gap, claim storage.Claim)
 		b.noteGaps([]Gap{gap})
 	}
 	return c, err
+}
+
+// gapsTopic returns what appendGaps needs, which in a cluster is nothing.
+func (b *Broker) gapsTopic(ctx context.Context) (*Topic, error) {
+	if b.Clustered() {
+		return nil, nil
+	}
+	return b.ensureOwnTopic(ctx, TopicGaps)
 }
 
 func (b *Broker) gapRecord(gap Gap) batch.Record {
@@ -80,6 +89,16 @@ func (b *Broker) gapRecord(gap Gap) batch.Record {
 
 // appendGaps adds reports to an update, so that they hold exactly if the loss does.
 func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap, claim storage.Claim) error {
+	if b.Clustered() {
+		for _, gap := range gaps {
+			note := b.newGapNote(gap)
+			if tx.Put(note.store()); !note.Due {
+				b.holds.followerGaps.Add(1)
+			}
+			signal(b.holds.noted)
+		}
+		return nil
+	}
 	msgs := make([]Message, len(gaps))
 	for i, gap := range gaps {
 		m := &msgs[i]
@@ -97,8 +116,16 @@ func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap, claim stor
 	return nil
 }
 
-// reportDamage turns the holes that reads and recovery have found into gaps.
+// reportDamage turns the holes that reads and recovery have found into gaps,
+// unless another replica may have those records.
 func (b *Broker) reportDamage(ctx context.Context, p *Partition) error {
+	if !p.Leads() || (p.replica != nil && len(p.Placement().ISR) > 1) {
+		return nil
+	}
+	return b.reportDamageBefore(ctx, p, math.MaxInt64)
+}
+
+func (b *Broker) reportDamageBefore(ctx context.Context, p *Partition, end int64) error {
 	if len(p.log.Damage()) == 0 {
 		return nil
 	}
@@ -109,6 +136,9 @@ func (b *Broker) reportDamage(ctx context.Context, p *Partition) error {
 		return ctx.Err()
 	}
 	for _, d := range p.log.Damage() {
+		if d.From >= end {
+			continue
+		}
 		gap := p.gap(d.From, d.To, reasonDamage, fmt.Sprintf("segment %d is damaged", d.Segment))
 		c, err := b.reportOwnGap(ctx, gap, storage.Reserved)
 		if err := await(ctx, c, err); err != nil {

@@ -52,6 +52,11 @@ type holds struct {
 	dropping sync.RWMutex
 	mu       sync.Mutex
 	list     []*Hold // by name; replaced, never modified
+
+	// In a cluster.
+	noted        chan struct{} // tells relayGaps
+	followerGaps atomic.Int64  // how many notes were made that are not due
+	sorting      sync.Mutex    // held while a follower's gap notes change
 }
 
 // Hold returns the hold of that name, or nil.
@@ -96,9 +101,8 @@ func matchesAny(globs []string, topic string) bool {
 
 // Position returns the first offset of p that the mirror is owed.
 func (h *Hold) Position(p *Partition) int64 {
-	h.broker.holds.mu.Lock()
-	defer h.broker.holds.mu.Unlock()
-	return max(h.progress[p].position, p.LogStart())
+	at, _ := h.place(p)
+	return max(at.position, p.LogStart())
 }
 
 // Pin spares the records from the position up to end. Call it before reading them.
@@ -120,7 +124,7 @@ type Move struct {
 	PinnedTo  int64
 }
 
-// Advance stores new positions and pins, atomically with ops.
+// Advance stores new positions and pins, atomically with ops. In a cluster, positions move through a Lease.
 func (h *Hold) Advance(ctx context.Context, moves []Move, ops ...state.Op) (*Commit, error) {
 	moves = slices.DeleteFunc(slices.Clone(moves), func(m Move) bool { return m.Partition.topic.Deleted() })
 	ops = slices.Grow(slices.Clip(ops), len(moves))
@@ -294,23 +298,30 @@ func (hs *holds) cover(t *Topic) bool {
 }
 
 // owedFrom returns the first offset of p that some mirror is owed.
-func (hs *holds) owedFrom(p *Partition) int64 {
-	owed := int64(nothingOwed)
+func (hs *holds) owedFrom(p *Partition) int64 { return max(hs.deliveredTo(p), p.LogStart()) }
+
+// deliveredTo returns the slowest mirror's stored position, whatever this node has dropped since.
+func (hs *holds) deliveredTo(p *Partition) int64 {
+	delivered := int64(nothingOwed)
 	for _, h := range hs.all() {
 		if h.Covers(p.topic) {
-			owed = min(owed, h.Position(p))
+			at, _ := h.place(p)
+			delivered = min(delivered, at.position)
 		}
 	}
-	return owed
+	return delivered
 }
 
-// pinned reports whether a mirror is sending any of the offsets from base to end.
+// pinned reports whether a mirror, on any node, is sending any of the offsets from base to end.
 func (hs *holds) pinned(p *Partition, base, end int64) bool {
-	hs.mu.Lock()
-	defer hs.mu.Unlock()
-	return slices.ContainsFunc(hs.list, func(h *Hold) bool {
-		at := h.progress[p]
-		return !h.Orphaned() && max(at.position, base) < min(max(at.pinned, h.pins[p]), end) && h.Covers(p.topic)
+	return slices.ContainsFunc(hs.all(), func(h *Hold) bool {
+		if h.Orphaned() || !h.Covers(p.topic) {
+			return false
+		}
+		at, _ := h.place(p)
+		hs.mu.Lock()
+		defer hs.mu.Unlock()
+		return max(at.position, base) < min(max(at.pinned, h.pins[p]), end)
 	})
 }
 
@@ -325,6 +336,7 @@ func (hs *holds) refuse(t *Topic) bool {
 
 // loadHolds joins the mirrors of the configuration with those that the state remembers.
 func (b *Broker) loadHolds() error {
+	b.holds.noted = make(chan struct{}, 1)
 	byName := make(map[string]*Hold)
 	add := func(spec HoldSpec, orphaned bool) {
 		h := b.newHold(spec)

@@ -300,7 +300,7 @@ func (b *Broker) shrink(ctx context.Context, want int64, urgent bool) error {
 // dropOwed drops the oldest segments that mirrors are owed, and reports each
 // in the commit that removes it.
 func (b *Broker) dropOwed(ctx context.Context, want int64) error {
-	gaps, err := b.ensureOwnTopic(ctx, TopicGaps)
+	gaps, err := b.gapsTopic(ctx)
 	if err != nil {
 		return err
 	}

@@ -83,5 +83,9 @@ func (s *Set) forget(ctx context.Context, name string) (Forgotten, error) {
 			return Forgotten{}, err
 		}
 	}
-	return Forgotten{Backlog: orphanStatus(s.broker, hold).Backlog}, s.broker.ForgetHold(ctx, name)
+	result := Forgotten{Backlog: orphanStatus(s.broker, hold).Backlog}
+	if err := s.forgetShared(ctx, hold); err != nil {
+		return Forgotten{}, err
+	}
+	return result, s.broker.ForgetHold(ctx, name)
 }

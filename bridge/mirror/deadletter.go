@@ -39,11 +39,10 @@ func (s *step) setAside(ctx context.Context, l *load) error {
 	}
 	ctx, stop := untilFault(ctx, s.m.broker)
 	defer stop()
-	// Commits finish in order, so the position cannot pass the record before these two are durable.
 	if !p.kept {
 		err := l.payload.Each(math.MaxInt32, func(r *batch.Record) error {
-			_, err := s.m.broker.AppendReserved(ctx, broker.TopicDeadLetters, s.letter(r, gap, p.poison))
-			return err
+			commit, err := s.m.broker.AppendReserved(ctx, broker.TopicDeadLetters, s.letter(r, gap, p.poison))
+			return s.precede(ctx, commit, err)
 		})
 		if isAny(err, broker.ErrFull, broker.ErrTooLarge) { // waiting would stop the drain that makes room
 			gap.Detail += "; not kept as a dead letter: " + err.Error()
@@ -53,7 +52,8 @@ func (s *step) setAside(ctx context.Context, l *load) error {
 		p.kept = true
 	}
 	if gap.Topic != broker.TopicGaps { // a report of a rejected report would be rejected too
-		if _, err := s.m.broker.ReportGap(ctx, gap); err != nil && !errors.Is(err, broker.ErrFull) {
+		commit, err := s.m.broker.ReportGap(ctx, gap)
+		if err = s.precede(ctx, commit, err); err != nil && !errors.Is(err, broker.ErrFull) {
 			return fmt.Errorf("a record that upstream rejects cannot be reported: %w", err)
 		}
 	}
@@ -62,8 +62,18 @@ func (s *step) setAside(ctx context.Context, l *load) error {
 		"topic", gap.Topic, "partition", gap.Partition, "offset", gap.From, "detail", gap.Detail)
 	s.pass(p, l.after)
 	s.stage()
-	_, _ = s.m.ledger.write(ctx) // usually joins the same commit; otherwise it stays staged
+	_, _ = s.feed.ledger.write(ctx) // usually joins the same commit; otherwise it stays staged
 	return nil
+}
+
+// precede makes sure that an append is durable no later than the next position. A single node's
+// commits finish in order, so only a cluster has to wait.
+func (s *step) precede(ctx context.Context, commit *broker.Commit, err error) error {
+	if err != nil || s.feed.lease == nil {
+		return err
+	}
+	commit.Hurry(1)
+	return commit.Wait(ctx)
 }
 
 func (s *step) letter(r *batch.Record, gap broker.Gap, why error) batch.Record {

@@ -2,6 +2,7 @@ package mirror
 
 import (
 	"cmp"
+	"context"
 	"path"
 	"slices"
 	"strconv"
@@ -11,10 +12,16 @@ import (
 	"ferry/broker"
 )
 
-// feed is one local topic. The mirror's mutex guards all but its first group of fields.
+// feed is one local topic or, in a cluster, one partition for as long as this node leads it.
+// The mirror's mutex guards all but its first group of fields.
 type feed struct {
 	topic    *broker.Topic
 	target   *target
+	sender   *sender
+	ledger   *ledger
+	ctx      context.Context // of its steps
+	lease    *broker.Lease   // nil on a single node
+	release  func()          // ends ctx, where there is a lease
 	priority bool
 	letters  bool // it is the dead-letter topic, being resent
 
@@ -54,8 +61,17 @@ type layout struct {
 	classes         int32
 }
 
-func newFeed(topic *broker.Topic, t *target) *feed {
-	return &feed{topic: topic, target: t, slots: map[int32]*slot{}, ratio: 1, recordBytes: 512}
+func (m *mirror) newFeed(topic *broker.Topic, t *target) *feed {
+	return &feed{topic: topic, target: t, sender: t.sender, ledger: m.ledger, ctx: m.ctx, slots: map[int32]*slot{}, ratio: 1, recordBytes: 512}
+}
+
+// ended reports whether the feed is to take no more steps.
+func (f *feed) ended() bool {
+	return f.topic.Deleted() || (f.lease != nil && (!f.lease.Valid() || f.ctx.Err() != nil))
+}
+
+func (f *feed) lane(partition int32) *lane {
+	return f.lanes[partition-f.lanes[0].partition.Index()]
 }
 
 func (f *feed) slot(class int32) *slot {
@@ -107,17 +123,17 @@ func (f *feed) layoutFor(local int32) layout {
 	for rest := l.upstream; rest != 0; {
 		l.classes, rest = rest, l.classes%rest
 	}
-	if l == f.entangled || len(f.target.feeds) > 1 {
+	if l == f.entangled || len(f.sender.feeds) > 1 {
 		l.classes = 1
 	}
 	return l
 }
 
-// admits reports whether every flight to the target is of this layout.
-func (t *target) admits(l layout) bool {
-	for _, f := range t.feeds {
-		for _, s := range f.slots {
-			if s.flight != nil && s.flight.layout != l {
+// admits reports whether every flight of the sender is of this layout.
+func (s *sender) admits(l layout) bool {
+	for _, f := range s.feeds {
+		for _, slot := range f.slots {
+			if slot.flight != nil && slot.flight.layout != l {
 				return false
 			}
 		}
@@ -133,11 +149,14 @@ func (f *feed) learn(s *step) {
 	}
 }
 
-// refreshFeeds follows the topics that have come, gone or grown.
+// refreshFeeds follows the topics that have come, gone or grown, and the partitions that this node leads.
 func (m *mirror) refreshFeeds() {
 	m.feeds = slices.DeleteFunc(m.feeds, func(f *feed) bool {
-		if !f.topic.Deleted() {
+		if !f.ended() {
 			return false
+		}
+		if f.lease != nil {
+			f.release()
 		}
 		for _, s := range f.slots {
 			if s.running {
@@ -148,6 +167,10 @@ func (m *mirror) refreshFeeds() {
 		m.dropFeed(f)
 		return true
 	})
+	if m.broker.Clustered() {
+		m.takeOverPartitions()
+		return
+	}
 	for _, topic := range m.broker.Topics() {
 		if !m.hold.Covers(topic) {
 			continue
@@ -155,25 +178,28 @@ func (m *mirror) refreshFeeds() {
 		i := slices.IndexFunc(m.feeds, func(f *feed) bool { return f.topic.Name() == topic.Name() })
 		if i < 0 {
 			i = len(m.feeds)
-			m.feeds = append(m.feeds, m.addFeed(topic))
+			m.feeds = append(m.feeds, m.addFeed(topic, nil))
 		}
 		m.watch(m.feeds[i])
 	}
 }
 
-func (m *mirror) addFeed(topic *broker.Topic) *feed {
+func (m *mirror) addFeed(topic *broker.Topic, lease *broker.Lease) *feed {
 	name := m.upstreamName(topic.Name())
 	t := m.targets[name]
 	if t == nil {
 		t = newTarget(name)
 		m.targets[name] = t
 	}
-	f := newFeed(topic, t)
+	f := m.newFeed(topic, t)
+	if f.lease = lease; lease != nil {
+		f.sender = newSender(t)
+	}
 	f.priority = slices.ContainsFunc(m.config.Priority, func(glob string) bool {
 		matched, _ := path.Match(glob, topic.Name())
 		return matched
 	})
-	t.feeds = append(t.feeds, f)
+	t.feeds, f.sender.feeds = append(t.feeds, f), append(f.sender.feeds, f)
 	return f
 }
 
@@ -186,16 +212,26 @@ func (m *mirror) watch(f *feed) {
 func (m *mirror) dropFeed(f *feed) {
 	for _, l := range f.lanes {
 		l.unwatch()
+		m.hold.Pin(l.partition, 0)
+	}
+	if f.lease != nil {
+		f.ledger.seal()
 	}
 	for _, s := range f.slots {
-		if s.flight != nil {
+		if s.flight != nil && f.lease == nil {
 			m.ledger.stage(s.flight.key, nil)
 		}
 	}
-	t := f.target
-	if t.feeds = slices.DeleteFunc(t.feeds, func(other *feed) bool { return other == f }); len(t.feeds) == 0 {
+	t, isThis := f.target, func(other *feed) bool { return other == f }
+	t.feeds, f.sender.feeds = slices.DeleteFunc(t.feeds, isThis), slices.DeleteFunc(f.sender.feeds, isThis)
+	if !slices.ContainsFunc(t.feeds, func(other *feed) bool { return other.topic == f.topic }) {
+		m.hold.SetRefused(f.topic, false)
+	}
+	if len(t.feeds) == 0 {
 		delete(m.targets, t.name)
-		m.ledger.stage(m.routeKey(t.name), nil)
+		if f.topic.Deleted() {
+			m.ledger.stage(m.routeKey(t.name), nil)
+		}
 	}
 }
 
@@ -209,17 +245,23 @@ func (m *mirror) upstreamName(topic string) string {
 			return r
 		}
 		return '_'
-	}, m.broker.NodeName())
+	}, m.broker.SiteName())
 	return strings.NewReplacer("{topic}", topic, "{node}", node).Replace(m.config.Rename)
 }
 
-func (m *mirror) intentKey(topic string, class int32) string {
-	return m.prefix + intentKeys + topic + "/" + strconv.Itoa(int(class))
+func (m *mirror) intentKey(f *feed, class int32) string {
+	if f.lease != nil {
+		return sharedIntentKey(m.config.Name, f.lanes[0].partition)
+	}
+	return m.prefix + intentKeys + f.topic.Name() + "/" + strconv.Itoa(int(class))
 }
 
 // recoverFlights takes up the flights of earlier runs. An intent that does not fit the log is
 // dropped: its records are still owed, and go again.
 func (m *mirror) recoverFlights() error {
+	if m.broker.Clustered() {
+		return nil // each partition's is taken up with its lease
+	}
 	prefix := m.prefix + intentKeys
 	return m.broker.State().Scan(prefix, func(key string, value []byte) error {
 		topic, number, _ := strings.Cut(strings.TrimPrefix(key, prefix), "/")
@@ -234,7 +276,7 @@ func (m *mirror) recoverFlights() error {
 		f := m.feeds[i]
 		resumed, err := m.resume(f, key, value)
 		if err = cmp.Or(err, badClass); err != nil {
-			m.notices.warn("an unfinished send cannot be resumed, so its records may arrive twice", err, "topic", topic)
+			m.noteLostIntent(topic, err)
 			m.ledger.stage(key, nil)
 			return nil
 		}
@@ -242,6 +284,10 @@ func (m *mirror) recoverFlights() error {
 		f.slot(resumed.class).flight = resumed
 		return nil
 	})
+}
+
+func (m *mirror) noteLostIntent(topic string, why error) {
+	m.notices.warn("an unfinished send cannot be resumed, so its records may arrive twice", why, "topic", topic)
 }
 
 func (m *mirror) resume(f *feed, key string, value []byte) (*flight, error) {

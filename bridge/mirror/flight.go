@@ -67,7 +67,7 @@ func (s *step) run(ctx context.Context) error {
 		s.void = true // another topic has the name now, and knows nothing of the old one's producers
 		return nil
 	}
-	if err := s.target.ensureProducer(ctx, s.m, s.route); err != nil {
+	if err := s.feed.sender.ensureProducer(ctx, s.m, s.route); err != nil {
 		return err
 	}
 	if err := s.readBack(ctx); err != nil {
@@ -93,7 +93,7 @@ func (s *step) run(ctx context.Context) error {
 
 func (s *step) labeller() labeller {
 	return labeller{
-		origin: []byte(s.m.broker.NodeName()), self: []byte(s.m.broker.ClusterID()), upstream: []byte(s.route.cluster),
+		origin: []byte(s.m.broker.SiteName()), self: []byte(s.m.broker.ClusterID()), upstream: []byte(s.route.cluster),
 		source: s.feed.topic.Name(), target: s.target.name, letters: s.feed.letters,
 	}
 }
@@ -165,7 +165,7 @@ func (s *step) connect(ctx context.Context, loads []*load) ([]*wire.Conn, error)
 			return nil, err
 		}
 		conns[i] = conn
-		if l.part.attempt == nil && s.target.needsMark(l.part.partition) {
+		if l.part.attempt == nil && s.feed.sender.needsMark(l.part.partition) {
 			unmarked[conn] = append(unmarked[conn], l.part.partition)
 		}
 	}
@@ -175,7 +175,7 @@ func (s *step) connect(ctx context.Context, loads []*load) ([]*wire.Conn, error)
 			return nil, err
 		}
 		for partition, end := range ends { // without one, an older mark only makes a read-back longer
-			s.target.setMark(s.route, partition, end)
+			s.feed.sender.setMark(s.route, partition, end)
 		}
 	}
 	return conns, nil
@@ -192,12 +192,19 @@ func (s *step) record(ctx context.Context, loads []*load) (ready bool, err error
 		if l.closed {
 			a.end = l.after
 		}
-		if !s.target.assign(s.route, l.part.partition, a) {
+		if !s.feed.sender.assign(s.route, l.part.partition, a) {
 			dropAttempts(fresh)
 			return false, nil // the producer was retired meanwhile
 		}
 		l.part.attempt = a
 		fresh = append(fresh, l.part)
+	}
+	if s.feed.lease != nil {
+		if err := s.recordShared(ctx); err != nil {
+			dropAttempts(fresh)
+			return false, err
+		}
+		return true, nil
 	}
 	if s.stage(); loads[0].part.attempt.producer == noProducer && len(fresh) == len(loads) {
 		return true, nil // upstream would not recognise a resend anyway
@@ -208,7 +215,7 @@ func (s *step) record(ctx context.Context, loads []*load) (ready bool, err error
 		return false, err
 	}
 	s.m.noteDisk(err)
-	if !s.target.maySend(err == nil) && len(fresh) > 0 {
+	if !s.feed.sender.maySend(err == nil) && len(fresh) > 0 {
 		dropAttempts(fresh)
 		return false, nil
 	}
@@ -256,7 +263,7 @@ func (s *step) send(ctx context.Context, loads []*load, conns []*wire.Conn, rele
 // accept notes that upstream has a load; offset is where, or -1.
 func (s *step) accept(l *load, offset int64) {
 	p, a := l.part, l.part.attempt
-	s.target.confirm(s.route, p.partition, a.identity, l.taken, offset)
+	s.feed.sender.confirm(s.route, p.partition, a.identity, l.taken, offset)
 	s.m.counters.records.Add(int64(l.taken))
 	s.delivered = true
 	if p.limit > 0 {
@@ -312,10 +319,14 @@ func (f *flight) stage() {
 	for i, s := range f.spans {
 		if p := f.feed.topic.Partition(s.partition); !f.feed.letters {
 			f.m.hold.Pin(p, s.to)
-			moves = append(moves, broker.Move{Partition: p, Position: max(f.reached(i), f.m.hold.Position(p)), PinnedTo: s.to})
+			position := f.reached(i)
+			if f.feed.lease == nil { // a lease never moves back by itself
+				position = max(position, f.m.hold.Position(p))
+			}
+			moves = append(moves, broker.Move{Partition: p, Position: position, PinnedTo: s.to})
 		}
 	}
-	f.m.ledger.stage(f.key, value, moves...)
+	f.feed.ledger.stage(f.key, value, moves...)
 	f.recorded, f.staged = true, value
 }
 

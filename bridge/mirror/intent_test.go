@@ -82,7 +82,7 @@ func TestAnUnreadableIntentLosesNothing(t *testing.T) {
 	g := interrupted(t, u, fate{loseBatch: true})
 	m := g.set.running()[0]
 	g.await("the step to end", g.quiet)
-	m.ledger.stage(m.intentKey("t", 0), []byte{intentVersion, 0xff})
+	m.ledger.stage(m.prefix+intentKeys+"t/0", []byte{intentVersion, 0xff})
 	g.stop()
 	g.carryOn(u)
 	g.expectOnce("t", u.records("t"))

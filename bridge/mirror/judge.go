@@ -123,7 +123,7 @@ func (s *step) judgeError(l *load, err error) error {
 		return nil
 	case isAny(err, kerr.OutOfOrderSequenceNumber, kerr.DuplicateSequenceNumber, kerr.InvalidProducerEpoch,
 		kerr.ProducerFenced, kerr.UnknownProducerID, kerr.InvalidProducerIDMapping):
-		s.target.retire(a.producer)
+		s.feed.sender.retire(a.producer)
 		s.abandon(p, "upstream no longer takes the producer of a batch in doubt")
 		return err
 	case isAny(err, kerr.MessageTooLarge, kerr.RecordListTooLarge):
@@ -150,7 +150,7 @@ func (s *step) judgeError(l *load, err error) error {
 		return nil
 	case isAny(err, kerr.ClusterAuthorizationFailed, kerr.UnsupportedForMessageFormat) && a.producer != noProducer:
 		s.target.learn(func(k *lessons) { k.noIdempotence = err })
-		s.target.retire(a.producer)
+		s.feed.sender.retire(a.producer)
 		s.abandon(p, "upstream refuses idempotent writes")
 		return nil
 	case isAny(err, kerr.TopicAuthorizationFailed, kerr.ClusterAuthorizationFailed, kerr.InvalidTopicException):

@@ -26,7 +26,8 @@ const (
 type ledger struct {
 	broker *broker.Broker
 	hold   *broker.Hold
-	failed atomic.Bool // the last commit did not become durable
+	lease  *broker.Lease // if set, the ledger is one partition's, and writes to the cluster's state
+	failed atomic.Bool   // the last commit did not become durable
 
 	writing chan struct{} // held while a write is handed to the broker; guards last
 	last    *broker.Commit
@@ -57,6 +58,27 @@ func (l *ledger) stage(key string, value []byte, moves ...broker.Move) {
 		l.since = time.Now()
 		signal(l.dirty)
 	}
+}
+
+// flushSoon has writeLazily write now, even if nothing is staged.
+func (l *ledger) flushSoon() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.since.IsZero() {
+		l.since = time.Now().Add(-lazyWrite)
+		signal(l.dirty)
+	}
+}
+
+// seal waits for a write that is under way, and allows no other. Writers' contexts must have ended.
+func (l *ledger) seal() { l.writing <- struct{}{} }
+
+// state is where the ledger's values can be read.
+func (l *ledger) state() broker.State {
+	if l.lease != nil {
+		return l.lease.State()
+	}
+	return l.broker.State()
 }
 
 // commit makes all that is staged durable. It gives up if the disk fails meanwhile.
@@ -111,6 +133,9 @@ func (l *ledger) advance(ctx context.Context, moves []broker.Move, values map[st
 	slices.SortFunc(ops, func(a, b state.Op) int {
 		return cmp.Or(cmp.Compare(len(a.Value), len(b.Value)), cmp.Compare(a.Key, b.Key))
 	})
+	if l.lease != nil {
+		return l.share(ctx, moves, ops)
+	}
 	for len(moves)+len(ops) > 0 {
 		room := l.broker.State().MaxWrite()
 		someMoves, someOps := min(len(moves), room/overhead), 0
@@ -126,6 +151,19 @@ func (l *ledger) advance(ctx context.Context, moves []broker.Move, values map[st
 		l.last, moves, ops = commit, moves[someMoves:], ops[someOps:]
 	}
 	return nil
+}
+
+// share makes the one write that a partition's position and intent need.
+func (l *ledger) share(ctx context.Context, moves []broker.Move, ops []state.Op) error {
+	var move *broker.Move
+	if len(moves) > 0 {
+		move = &moves[0]
+	}
+	commit, err := l.lease.Advance(ctx, move, ops...)
+	if commit != nil {
+		l.last = commit
+	}
+	return err
 }
 
 // putBack returns what could not be written, under anything staged since.

@@ -4,7 +4,8 @@
 // share no upstream partition, and keeps one flight (flight.go) going in each. A flight reads a
 // range of the log (assemble.go), makes its intent durable (intent.go, ledger.go), sends, and acts
 // on the replies (judge.go). What a crash or a lost reply leaves in doubt is looked for upstream
-// (readback.go), and otherwise sent again under the same producer id and sequence (target.go).
+// (readback.go), and otherwise sent again under the same producer id and sequence (sender.go).
+// In a cluster each partition is a feed of its own, on the node that leads it (failover.go).
 package mirror
 
 import (
@@ -184,7 +185,7 @@ func (m *mirror) close() {
 	m.meter.settle()
 	ctx, cancel := context.WithTimeout(context.Background(), stopPatience)
 	defer cancel()
-	if err := m.ledger.commit(ctx, true); err != nil {
+	if err := errors.Join(m.commitLeases(ctx), m.ledger.commit(ctx, true)); err != nil {
 		m.log.Warn("the last positions were not stored, so some records will be sent again", "cause", err.Error())
 	}
 }

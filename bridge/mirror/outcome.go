@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"ferry/bridge/mirror/internal/wire"
+	"ferry/broker"
 )
 
 // quietFailures are not logged: a new topic or a change of leader causes as many.
@@ -38,7 +39,7 @@ func (m *mirror) endStep(ctx context.Context, s *step, err error, started time.T
 	if s.finished() {
 		slot.flight = nil
 	}
-	if t.takeRewound() {
+	if f.sender.takeRewound() {
 		t.routeTime = time.Time{}
 	}
 	if s.delivered {
@@ -48,7 +49,9 @@ func (m *mirror) endStep(ctx context.Context, s *step, err error, started time.T
 		m.linkWorks(started)
 		m.topicWorks(t)
 	}
-	if err != nil && ctx.Err() == nil && !f.topic.Deleted() {
+	if errors.Is(err, broker.ErrNotLeader) && f.lease != nil { // no fault of upstream's
+		slot.retry.fail(time.Now(), m.config.MaxBackoff)
+	} else if err != nil && ctx.Err() == nil && !f.topic.Deleted() {
 		m.failed(t, &slot.retry, err, started, s.lost)
 	}
 }
@@ -57,11 +60,11 @@ func (m *mirror) endStep(ctx context.Context, s *step, err error, started time.T
 func (m *mirror) advance(s *step) {
 	if s.feed.topic.Deleted() {
 		s.void = true
-		m.ledger.stage(s.key, nil)
+		s.feed.ledger.stage(s.key, nil)
 		return
 	}
 	for i, span := range s.spans {
-		l := s.feed.lanes[span.partition]
+		l := s.feed.lane(span.partition)
 		l.position = max(l.position, s.reached(i))
 		m.hold.Pin(l.partition, span.to)
 	}
@@ -89,7 +92,9 @@ func (m *mirror) endRouting(ctx context.Context, t *target, r *route, err error,
 		m.noteRoute(t, r)
 	}
 	t.route, t.routeTime = r, time.Now()
-	t.retire(noProducer) // upstream may give an id by now
+	for _, f := range t.feeds {
+		f.sender.retire(noProducer) // upstream may give an id by now
+	}
 }
 
 // noteRoute compares a route with the last one, of this run or an earlier one.

@@ -17,6 +17,7 @@ const (
 	// maxRejectedLetters bounds, for each partition, the letters that a resend remembers to try again.
 	maxRejectedLetters = 4096
 	resendTries        = 5
+	savePatience       = 10 * time.Second
 	progressVersion    = 1
 )
 
@@ -32,6 +33,7 @@ type Resent struct {
 type resender struct {
 	m       *mirror
 	topic   *broker.Topic
+	ledger  *ledger // of the partition at hand
 	targets map[string]*target
 	result  Resent
 }
@@ -63,16 +65,22 @@ func (m *mirror) resend(ctx context.Context) (Resent, error) {
 	}
 	var err error
 	for _, p := range r.topic.Partitions() {
-		if err = r.partition(ctx, p); err != nil {
+		if r.ledger, err = m.ledgerFor(p); err != nil {
+			break
+		}
+		err = r.partition(ctx, p)
+		saving, cancel := context.WithTimeout(context.WithoutCancel(ctx), savePatience)
+		err = errors.Join(err, r.ledger.commit(saving, true))
+		if cancel(); err != nil {
 			break
 		}
 	}
-	return r.result, errors.Join(err, m.ledger.commit(context.WithoutCancel(ctx), true))
+	return r.result, err
 }
 
 func (r *resender) partition(ctx context.Context, p *broker.Partition) error {
 	key := r.m.prefix + resendKeys + strconv.Itoa(int(p.Index()))
-	stored, err := r.m.broker.State().Get(key)
+	stored, err := r.ledger.state().Get(key)
 	if err != nil {
 		return err
 	}
@@ -119,8 +127,8 @@ func (r *resender) try(ctx context.Context, p *broker.Partition, l letter, key s
 		}
 	}
 	done.next = max(done.next, l.offset+1)
-	r.m.ledger.stage(key, r.encodeProgress(done))
-	r.m.ledger.stage(intentKey, nil)
+	r.ledger.stage(key, r.encodeProgress(done))
+	r.ledger.stage(intentKey, nil)
 	return nil
 }
 
@@ -160,10 +168,10 @@ func (r *resender) send(ctx context.Context, p *broker.Partition, l letter, key 
 	if r.targets[name] == nil {
 		r.targets[name] = newTarget(name)
 	}
-	f := newFeed(r.topic, r.targets[name])
-	f.letters = true
+	f := m.newFeed(r.topic, r.targets[name])
+	f.letters, f.ledger, f.lease = true, r.ledger, r.ledger.lease
 	var current *flight
-	if stored, _ := m.broker.State().Get(key); stored != nil {
+	if stored, _ := r.ledger.state().Get(key); stored != nil {
 		current, _ = m.resume(f, key, stored)
 	}
 	for retry := (backoff{}); ; {

@@ -114,12 +114,15 @@ func (m *mirror) trafficOf(f *feed) *traffic {
 
 // survey finds a feed's candidates.
 func (r *round) survey(f *feed) {
-	spans, local := f.owed(r.hold)
+	if f.ended() {
+		return
+	}
+	spans, local := r.owed(f)
 	parked := false
 	for _, s := range f.slots {
 		parked = parked || (s.flight != nil && !s.running)
 	}
-	if (len(spans) == 0 && !parked) || f.topic.Deleted() || !r.affords(f) || !r.routed(f) {
+	if (len(spans) == 0 && !parked) || !r.affords(f) || !r.routed(f) {
 		return
 	}
 	l := f.layoutFor(local)
@@ -129,7 +132,7 @@ func (r *round) survey(f *feed) {
 			byClass[class] = nil
 		}
 	}
-	if f.target.admits(l) {
+	if f.sender.admits(l) {
 		for _, s := range spans {
 			byClass[s.partition%l.classes] = append(byClass[s.partition%l.classes], s)
 		}
@@ -199,7 +202,7 @@ func (r *round) launch(t *traffic) {
 		window, steps = window/busyFlights, 1
 	}
 	for _, c := range t.candidates {
-		if c.slot.flight == nil && !c.feed.target.admits(c.layout) {
+		if c.slot.flight == nil && !c.feed.sender.admits(c.layout) {
 			continue
 		}
 		share := max(float64(c.backlog)/float64(min(t.total, busyFlights*t.largest)), 1.0/(2*busyFlights))
@@ -243,7 +246,7 @@ func (r *round) start(c candidate, o order, t *traffic, charge int) {
 	c.slot.running, c.slot.started = true, r.now
 	t.steps++
 	t.bytes += charge
-	m, ctx, started := r.mirror, r.ctx, r.now
+	m, ctx, started := r.mirror, c.feed.ctx, r.now
 	s := &step{flight: c.slot.flight, order: o}
 	m.workers.Go(func() {
 		err := s.run(ctx)
@@ -254,11 +257,11 @@ func (r *round) start(c candidate, o order, t *traffic, charge int) {
 func (m *mirror) newFlight(c candidate, r *route) *flight {
 	slices.SortFunc(c.spans, func(a, b span) int { return cmp.Compare(a.to-a.from, b.to-b.from) })
 	for _, s := range c.spans {
-		m.hold.Pin(c.feed.lanes[s.partition].partition, s.to)
+		m.hold.Pin(c.feed.lane(s.partition).partition, s.to)
 	}
 	return &flight{
 		intent: intent{destination: r.destination(c.feed), partitions: r.partitions(), spans: c.spans},
-		m:      m, feed: c.feed, target: c.feed.target, key: m.intentKey(c.feed.topic.Name(), c.class),
+		m:      m, feed: c.feed, target: c.feed.target, key: m.intentKey(c.feed, c.class),
 		class: c.class, layout: c.layout,
 	}
 }

@@ -105,7 +105,9 @@ func orphanStatus(b *broker.Broker, hold *broker.Hold) Status {
 		}
 		t := TopicStatus{Name: topic.Name()}
 		for _, p := range topic.Partitions() {
-			t.Backlog += max(0, p.HighWatermark()-hold.Position(p))
+			if p.Leads() {
+				t.Backlog += max(0, p.HighWatermark()-hold.Position(p))
+			}
 		}
 		s.Backlog += t.Backlog
 		s.Topics = append(s.Topics, t)
@@ -125,13 +127,18 @@ func (m *mirror) status() Status {
 		Records: c.records.Load(), Batches: c.batches.Load(), ReadBack: c.confirmed.Load(), Looped: c.looped.Load(),
 		PossibleDuplicates: c.possibleDuplicates.Load(), DeadLetters: c.deadLetters.Load(), UpstreamRecreated: c.recreated.Load(),
 	}
+	listed := map[*broker.Topic]int{}
 	for _, f := range m.feeds {
-		t := TopicStatus{Name: f.topic.Name(), Upstream: f.target.name, Backlog: f.backlog(m.hold), Held: f.target.refused}
-		if f.target.problem != nil {
-			t.Problem = f.target.problem.Error()
+		if _, ok := listed[f.topic]; !ok {
+			t := TopicStatus{Name: f.topic.Name(), Upstream: f.target.name, Held: f.target.refused}
+			if f.target.problem != nil {
+				t.Problem = f.target.problem.Error()
+			}
+			listed[f.topic], s.Topics = len(s.Topics), append(s.Topics, t)
 		}
-		s.Backlog += t.Backlog
-		s.Topics = append(s.Topics, t)
+		backlog := f.backlog(m.hold)
+		s.Backlog += backlog
+		s.Topics[listed[f.topic]].Backlog += backlog
 		s.weaken(f.target.guarantee())
 	}
 	slices.SortFunc(s.Topics, func(a, b TopicStatus) int { return cmp.Compare(a.Name, b.Name) })

@@ -94,6 +94,7 @@ func brokerOptions(c *configs.Config) broker.Options {
 		DataDir:           c.DataDir,
 		NodeID:            c.Node.ID,
 		NodeName:          c.Node.Name,
+		ClusterName:       c.Cluster.Name,
 		MemoryLimit:       int64(c.MemoryLimit),
 		MaxMessageBytes:   int(c.MaxMessageBytes),
 		MaxBytes:          int64(c.Storage.MaxBytes),
