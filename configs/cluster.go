@@ -16,7 +16,7 @@ const (
 
 // Cluster joins this node to others. Every node has the same secret and nodes.
 type Cluster struct {
-	Name       string        `mapstructure:"name"` // the site's, which mirrors use in place of node.name
+	Name       string        `mapstructure:"name"`                  // the site's, which mirrors use in place of node.name
 	Secret     string        `mapstructure:"secret" ferry:"secret"` // once validated, also what SecretFile holds
 	SecretFile string        `mapstructure:"secret_file" ferry:"path"`
 	Listen     string        `mapstructure:"listen"` // host:port once validated; by default this node's address

@@ -1,0 +1,348 @@
+// Package forward lets any node of a cluster accept records for any partition.
+//
+// Records wait in one lane for each partition. A lane has one chunk on its way
+// to the leader, which may be this node, and sends it again until the in-sync
+// replicas have it. So nothing overtakes, and since every record has its GUID
+// before the first try, a new leader drops what it had already got from the old.
+package forward
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"ferry/broker"
+	"ferry/internal/throttle"
+	"ferry/storage/state"
+)
+
+const (
+	// maxHeld bounds the records that wait, unless one append is larger. Stalled
+	// lanes may fill only half, so that a partition without a leader does not stop the others.
+	maxHeld = 1536 << 10
+	// goroutineCost is charged for each lane and for each join of commits.
+	goroutineCost = 4 << 10
+
+	// roomPatience is how long an append waits for room in lanes that are moving.
+	roomPatience = 2 * time.Second
+	// opsPatience outlasts a failover, and is how long an append with ops waits for its records.
+	opsPatience = 10 * time.Second
+	// drainPatience is how long Close waits for the lanes to empty.
+	drainPatience = 2 * time.Second
+)
+
+// Call hands a request to Serve on another node, and returns its reply.
+type Call func(ctx context.Context, node int32, request []byte) ([]byte, error)
+
+// Forwarder is both ends of forwarding on one node. It is safe for concurrent use.
+type Forwarder struct {
+	broker *broker.Broker
+	call   Call
+	log    *slog.Logger
+
+	ctx     context.Context
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	mu       sync.Mutex
+	lanes    map[*broker.Partition]*lane
+	held     int
+	freed    chan struct{} // made for those who wait, and closed when held falls
+	closed   bool
+	resent   int64
+	warnings throttle.Gate
+
+	serving serving
+}
+
+// New starts a forwarder.
+func New(b *broker.Broker, call Call, log *slog.Logger) *Forwarder {
+	f := &Forwarder{broker: b, call: call, log: log, lanes: map[*broker.Partition]*lane{}}
+	f.serving.commits, f.serving.early = map[partitionKey]*broker.Commit{}, map[partitionKey]int{}
+	f.ctx, f.cancel = context.WithCancel(context.Background())
+	changed := make(chan struct{}, 1)
+	unsubscribe := b.NotifyTopics(changed)
+	f.running.Go(func() {
+		defer unsubscribe()
+		f.followLeaders(changed)
+	})
+	return f
+}
+
+// Append takes checked messages that have their GUIDs, and has copied them when
+// it returns. The commit is done once the in-sync replicas have them all.
+// Messages for internal logs are stored on this node at once, and only they get an Offset.
+//
+// The ops may say that the records are stored, so they are written only once that is
+// true, and Append waits for it. If it gives up, the records may yet be stored.
+func (f *Forwarder) Append(ctx context.Context, msgs []broker.Message, ops []state.Op) (*broker.Commit, error) {
+	commit, err := f.accept(ctx, msgs, nil, len(ops) > 0)
+	if err != nil || len(ops) == 0 {
+		return commit, err
+	}
+	patience, cancel := context.WithTimeoutCause(ctx, opsPatience, errNotInTime)
+	defer cancel()
+	commit.Hurry(len(msgs))
+	if err := commit.Wait(patience); err != nil && patience.Err() != nil {
+		return nil, context.Cause(patience)
+	} else if err != nil {
+		return nil, err
+	}
+	return f.broker.State().Write(ctx, ops...)
+}
+
+var errNotInTime = fmt.Errorf("%w: the replicas did not confirm the records within %v", broker.ErrUnavailable, opsPatience)
+
+// AppendBeside is Append for ops that do not depend on the records, and are written at once.
+func (f *Forwarder) AppendBeside(ctx context.Context, msgs []broker.Message, ops []state.Op) (*broker.Commit, error) {
+	return f.accept(ctx, msgs, ops, false)
+}
+
+// accept takes all or nothing: it does what can fail before it puts a record in a lane.
+func (f *Forwarder) accept(ctx context.Context, msgs []broker.Message, ops []state.Op, urgent bool) (*broker.Commit, error) {
+	cost := 0
+	for i := range msgs {
+		if !msgs[i].Partition.Internal() {
+			cost += costOf(&msgs[i])
+		}
+	}
+	if cost == 0 {
+		return f.broker.AppendLocal(ctx, msgs, ops...)
+	}
+	if err := f.reserve(ctx, msgs, cost, urgent); err != nil {
+		return nil, err
+	}
+	local, err := f.appendInternal(ctx, msgs, ops)
+
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if err == nil && f.closed {
+		err = broker.ErrClosed
+	}
+	if err != nil {
+		f.release(cost)
+		return nil, err
+	}
+	return f.enqueue(msgs, local), nil
+}
+
+// appendInternal stores what stays on this node. The commit is nil if there is nothing.
+func (f *Forwarder) appendInternal(ctx context.Context, msgs []broker.Message, ops []state.Op) (*broker.Commit, error) {
+	var internal []broker.Message
+	for i := range msgs {
+		if msgs[i].Partition.Internal() {
+			internal = append(internal, msgs[i])
+		}
+	}
+	if len(internal) == 0 && len(ops) == 0 {
+		return nil, nil
+	}
+	commit, err := f.broker.AppendLocal(ctx, internal, ops...)
+	for i := 0; err == nil && len(internal) > 0; i++ {
+		if msgs[i].Partition.Internal() {
+			msgs[i].Offset, internal = internal[0].Offset, internal[1:]
+		}
+	}
+	return commit, err
+}
+
+// reserve waits for room, but never for a lane that is stalled: the caller is one of few workers.
+func (f *Forwarder) reserve(ctx context.Context, msgs []broker.Message, cost int, urgent bool) error {
+	var overdue <-chan time.Time
+	for {
+		freed, err := f.tryReserve(msgs, cost, urgent)
+		if freed == nil {
+			return err
+		}
+		if overdue == nil {
+			overdue = time.After(roomPatience)
+		}
+		select {
+		case <-freed:
+		case <-overdue:
+			return fmt.Errorf("%w: too many records are waiting for their leaders", broker.ErrUnavailable)
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// tryReserve returns a channel if it is worth trying again when that closes.
+func (f *Forwarder) tryReserve(msgs []broker.Message, cost int, urgent bool) (<-chan struct{}, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.closed {
+		return nil, broker.ErrClosed
+	}
+	mayQueue := !urgent && f.held+cost <= maxHeld/2
+	var checked *broker.Partition
+	for i := range msgs {
+		if p := msgs[i].Partition; p != checked && !p.Internal() {
+			if err := f.obstacle(p, mayQueue); err != nil {
+				return nil, fmt.Errorf("%w: %s-%d: %s", broker.ErrUnavailable, p.Topic().Name(), p.Index(), err.Error())
+			}
+			checked = p
+		}
+	}
+	if f.held == 0 || f.held+cost <= maxHeld {
+		f.held += cost
+		return nil, nil
+	}
+	f.hurryAll()
+	return f.whenFreed(), nil
+}
+
+// obstacle says why a partition takes no records now. It and the functions down to join need f.mu.
+func (f *Forwarder) obstacle(p *broker.Partition, mayQueue bool) error {
+	l := f.lanes[p]
+	switch {
+	case l != nil && l.refusal != nil:
+		return l.refusal
+	case mayQueue:
+		return nil
+	case p.Placement().Leader < 0:
+		return errNoLeader
+	case l != nil:
+		return l.stall()
+	}
+	return nil
+}
+
+func (f *Forwarder) whenFreed() <-chan struct{} {
+	if f.freed == nil {
+		f.freed = make(chan struct{})
+	}
+	return f.freed
+}
+
+func (f *Forwarder) release(cost int) {
+	if f.held -= cost; f.freed != nil {
+		close(f.freed)
+		f.freed = nil
+	}
+}
+
+func (f *Forwarder) hurryAll() {
+	for _, l := range f.lanes {
+		if len(l.chunks) > 0 && l.chunks[0].hurried == 0 {
+			l.hurry(l.chunks[0], 1)
+		}
+	}
+}
+
+// enqueue puts each record in its lane, and returns one commit for them all and for local, which may be nil.
+func (f *Forwarder) enqueue(msgs []broker.Message, local *broker.Commit) *broker.Commit {
+	var first *chunk
+	parts := make([]*broker.Commit, 0, 8)
+	for i := range msgs {
+		m := &msgs[i]
+		if m.Partition.Internal() {
+			continue
+		}
+		m.Offset, m.Repeat = -1, false
+		c := f.laneOf(m.Partition).add(m)
+		if first == nil {
+			first = c
+		}
+		if !slices.Contains(parts, c.commit) {
+			parts = append(parts, c.commit)
+		}
+	}
+	if local != nil {
+		parts = append(parts, local)
+	}
+	if len(parts) == 1 {
+		return parts[0]
+	}
+	// Many connections make the same append, and each distinct commit costs its users a goroutine.
+	if !slices.Equal(first.joinedParts, parts) {
+		first.joinedParts = slices.Clone(parts)
+		first.joined = f.join(first.joinedParts)
+	}
+	return first.joined
+}
+
+func (f *Forwarder) join(parts []*broker.Commit) *broker.Commit {
+	joined := broker.NewCommit(func(messages int) {
+		for _, part := range parts {
+			part.Hurry((messages + len(parts) - 1) / len(parts))
+		}
+	})
+	f.held += goroutineCost
+	f.running.Go(func() {
+		var err error
+		for i := 0; i < len(parts) && err == nil; i++ {
+			if err = parts[i].Wait(f.ctx); f.ctx.Err() != nil && err != nil {
+				err = broker.ErrClosed
+			}
+		}
+		joined.Finish(err)
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.release(goroutineCost)
+	})
+	return joined
+}
+
+// followLeaders ends each try, and each pause after one, whose leader has been replaced.
+func (f *Forwarder) followLeaders(changed <-chan struct{}) {
+	for {
+		select {
+		case <-f.ctx.Done():
+			return
+		case <-changed:
+		}
+		f.mu.Lock()
+		for p, l := range f.lanes {
+			if now := p.Placement(); l.try != nil && (now.Leader != l.try.leader || now.Epoch != l.try.epoch) {
+				l.try.cancel()
+			}
+		}
+		f.mu.Unlock()
+	}
+}
+
+// Status is what waits for its leaders.
+type Status struct {
+	WaitingRecords    int   `json:"waiting_records"`
+	StalledPartitions int   `json:"stalled_partitions"`
+	ResentRecords     int64 `json:"resent_records"`
+}
+
+// Status counts the records that are not yet acknowledged, and those that were sent more than once.
+func (f *Forwarder) Status() Status {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	status := Status{ResentRecords: f.resent}
+	for _, l := range f.lanes {
+		for _, c := range l.chunks {
+			status.WaitingRecords += c.count
+		}
+		if l.stall() != nil {
+			status.StalledPartitions++
+		}
+	}
+	return status
+}
+
+// Close gives the lanes a moment to empty, then fails what is left. Call it while the other nodes can still be reached.
+func (f *Forwarder) Close() {
+	patience, cancel := context.WithTimeout(f.ctx, drainPatience)
+	defer cancel()
+	f.mu.Lock()
+	for f.closed = true; len(f.lanes) > 0 && patience.Err() == nil; f.mu.Lock() {
+		f.hurryAll()
+		freed := f.whenFreed()
+		f.mu.Unlock()
+		select {
+		case <-freed:
+		case <-patience.Done():
+		}
+	}
+	f.mu.Unlock()
+	f.cancel()
+	f.running.Wait()
+}
