@@ -106,6 +106,9 @@ func (o Options) replicationFactor(spec TopicSpec) int32 {
 	return int32(min(len(o.DataNodes), 3))
 }
 
+// ReplicationFactor returns how many replicas the partitions of a new topic would get.
+func (b *Broker) ReplicationFactor(spec TopicSpec) int32 { return b.opts.replicationFactor(spec) }
+
 func (o Options) checkReplication(spec TopicSpec) error {
 	if len(spec.Assignment) > 0 {
 		return o.checkAssignment(spec.Assignment, cmp.Or(spec.Partitions, int32(len(spec.Assignment))), o.replicationFactor(spec))

@@ -28,6 +28,12 @@ type Options struct {
 type Coordinator struct {
 	broker *broker.Broker
 	log    *slog.Logger
+	// state refuses writes once the epoch is over, and resigned is then closed.
+	state    broker.State
+	epoch    int32
+	resigned chan struct{}
+	// skew turns this node's uptime into the time that the stored groups go by.
+	skew time.Duration
 
 	mu       sync.Mutex // never held while waiting for the disk
 	machine  *machine
@@ -44,12 +50,17 @@ type Coordinator struct {
 
 // Open loads the stored groups. Their members have one session timeout to show that they are still there.
 func Open(b *broker.Broker, opts Options) (*Coordinator, error) {
+	_, epoch := b.Coordinator()
+	return openTerm(b, opts, epoch)
+}
+
+func openTerm(b *broker.Broker, opts Options, epoch int32) (*Coordinator, error) {
 	c := &Coordinator{
+		state: b.SharedState(broker.Role{Epoch: epoch}), epoch: epoch, resigned: make(chan struct{}),
 		broker: b, log: cmp.Or(opts.Logger, slog.Default()), armedFor: never,
 		changed: make(chan struct{}, 1), writing: make(chan struct{}, 1),
 	}
-	c.machine = newMachine(c.settings(opts), b.Uptime())
-	if err := c.load(); err != nil {
+	if err := c.load(c.settings(opts)); err != nil {
 		return nil, fmt.Errorf("loading consumer groups: %w", err)
 	}
 	c.timer = time.AfterFunc(never, func() { c.step(func(*machine) { c.armedFor = never }) })
@@ -73,7 +84,7 @@ func (c *Coordinator) settings(opts Options) settings {
 		limits:         limitsFor(c.broker.Budget().Size()),
 		retention:      min(cmp.Or(opts.OffsetsRetention, defaultRetention), maxRetention),
 		initialDelay:   opts.InitialRebalanceDelay,
-		maxRecordBytes: c.broker.State().MaxWrite() / 2,
+		maxRecordBytes: c.state.MaxWrite() / 2,
 		newID:          newUUID,
 		overdrawn:      c.broker.State().Overdrawn,
 		refused: func(group, limit string) {
@@ -110,12 +121,14 @@ func newUUID() string {
 	return fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])
 }
 
+func (c *Coordinator) now() time.Duration { return c.broker.Uptime() + c.skew }
+
 // step runs fn on the machine at the present time, then arranges for what follows from it.
 func (c *Coordinator) step(fn func(*machine)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m := c.machine
-	m.advance(c.broker.Uptime())
+	m.advance(c.now())
 	fn(m)
 	m.advance(m.now)
 	if len(m.unsaved) > 0 {
@@ -152,6 +165,14 @@ func (c *Coordinator) Close() {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	_, _ = c.write(ctx)
+}
+
+// resign ends a term that the cluster has ended: nothing more can be stored, and those who wait are sent on.
+func (c *Coordinator) resign() {
+	close(c.resigned)
+	c.stop()
+	c.running.Wait()
+	c.step(func(*machine) { c.closed = true })
 }
 
 // Status counts what the coordinator holds.

@@ -24,8 +24,9 @@ func (c *Coordinator) Join(ctx context.Context, req JoinRequest) JoinResult {
 		}
 		return result
 	case <-ctx.Done():
-		return joinError(req.MemberID, kerr.NotCoordinator)
+	case <-c.resigned:
 	}
+	return joinError(req.MemberID, kerr.NotCoordinator)
 }
 
 // Sync waits until the leader has assigned, or ctx ends.
@@ -39,8 +40,9 @@ func (c *Coordinator) Sync(ctx context.Context, req SyncRequest) SyncResult {
 		}
 		return result
 	case <-ctx.Done():
-		return SyncResult{Err: kerr.NotCoordinator}
+	case <-c.resigned:
 	}
+	return SyncResult{Err: kerr.NotCoordinator}
 }
 
 // storeMembership gives up on a failing disk, from which consumers must still

@@ -2,6 +2,7 @@ package group
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"time"
@@ -21,7 +22,13 @@ const (
 	retryDelay  = time.Second
 )
 
-func (c *Coordinator) load() error {
+func (c *Coordinator) load(s settings) error {
+	if c.broker.Clustered() {
+		if err := c.resumeTime(); err != nil {
+			return err
+		}
+	}
+	c.machine = newMachine(s, c.now())
 	topicName := func(id [16]byte) (string, bool) {
 		if topic := c.broker.TopicByID(id); topic != nil {
 			return topic.Name(), true
@@ -29,12 +36,24 @@ func (c *Coordinator) load() error {
 		return "", false
 	}
 	mayLog := throttle(5)
-	return c.broker.State().Scan(keyPrefix, func(key string, value []byte) error {
+	return c.state.Scan(keyPrefix, func(key string, value []byte) error {
 		if err := c.machine.load(key, value, topicName); err != nil && mayLog() {
 			c.log.Error("dropped an unreadable entry of a consumer group", "key", key, "error", err)
 		}
 		return nil
 	})
+}
+
+// resumeTime goes on from the latest time that an earlier coordinator stored.
+// By this node's own uptime, which may be years more, every offset could look expired.
+func (c *Coordinator) resumeTime() error {
+	var latest time.Duration
+	err := c.state.Scan(keyPrefix, func(key string, value []byte) error {
+		latest = max(latest, storedAt(key, value))
+		return nil
+	})
+	c.skew = latest - c.broker.Uptime()
+	return err
 }
 
 // run stores the changes that no client waits for.
@@ -63,7 +82,10 @@ func (c *Coordinator) store(ctx context.Context, pacer *broker.Pacer) error {
 	if err == nil && commit != nil {
 		err = await(ctx, commit, pacer)
 	}
-	if err != nil {
+	switch {
+	case errors.Is(err, broker.ErrNotLeader):
+		return kerr.NotCoordinator
+	case err != nil:
 		return kerr.CoordinatorNotAvailable // which every client retries
 	}
 	return nil
@@ -97,8 +119,8 @@ func (c *Coordinator) write(ctx context.Context) (*broker.Commit, error) {
 		return nil, ctx.Err()
 	}
 	for ops := c.takeUnsaved(); len(ops) > 0; {
-		n := fitting(ops, c.broker.State().MaxWrite())
-		commit, err := c.broker.State().Write(ctx, ops[:n]...)
+		n := fitting(ops, c.state.MaxWrite())
+		commit, err := c.state.Write(ctx, ops[:n]...)
 		if err != nil {
 			c.putBack(ops)
 			return nil, err

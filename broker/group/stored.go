@@ -125,6 +125,23 @@ func (m *machine) load(key string, value []byte, topicName func([16]byte) (strin
 	return err
 }
 
+// storedAt returns the time in an entry, or zero if it has none or cannot be read.
+func storedAt(key string, record []byte) time.Duration {
+	var group kmsg.GroupMetadataValue
+	var offset kmsg.OffsetCommitValue
+	var at int64
+	switch {
+	case strings.HasPrefix(key, groupKeyPrefix) && group.ReadFrom(record) == nil:
+		at = group.CurrentStateTimestamp
+	case strings.HasPrefix(key, offsetKeyPrefix) && offset.ReadFrom(record) == nil:
+		at = offset.CommitTimestamp
+	}
+	if at < 0 || at > maxRetention.Milliseconds() {
+		return 0
+	}
+	return millis(at)
+}
+
 func (m *machine) loadedGroup(id string) *group {
 	if g := m.groups[id]; g != nil {
 		return g

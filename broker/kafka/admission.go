@@ -23,12 +23,12 @@ type seat struct {
 }
 
 // admit starts serving a connection, if need be in place of older ones that are still strangers.
-func (s *Server) admit(nc net.Conn, advertise string) error {
+func (s *Server) admit(nc net.Conn, listener int, advertise string) error {
 	advertised, err := parseAddress(cmp.Or(advertise, nc.LocalAddr().String()))
 	if err != nil {
 		return err
 	}
-	c := newConn(s, nc, advertised)
+	c := newConn(s, nc, listener, advertised)
 	place := seat{host: auth.Network(nc.RemoteAddr().String()).String(), weight: 1}
 	if c.socket.under != nil {
 		place.weight = tlsWeight

@@ -15,8 +15,8 @@ type resource struct {
 	name string
 }
 
-// allBrokers is the resource for cluster-wide defaults. On a single node it has
-// the same settings as the node itself.
+// allBrokers is the resource for cluster-wide defaults. It has the same
+// settings as each node, since there is one set of defaults.
 var allBrokers = resource{kmsg.ConfigResourceTypeBroker, ""}
 
 // check applies the permission that suits the kind of resource.

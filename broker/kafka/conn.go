@@ -35,6 +35,7 @@ type conn struct {
 	server     *Server
 	socket     *socket
 	advertised address
+	listener   int // which of the server's the client came by
 	in         decoder
 	acks       ackQueue
 	// lease is the memory of the request being served.
@@ -52,8 +53,8 @@ type conn struct {
 	offsetPacer broker.Pacer
 }
 
-func newConn(s *Server, nc net.Conn, advertised address) *conn {
-	c := &conn{server: s, advertised: advertised}
+func newConn(s *Server, nc net.Conn, listener int, advertised address) *conn {
+	c := &conn{server: s, listener: listener, advertised: advertised}
 	c.socket = newSocket(nc, &s.opts)
 	c.stranger, c.forgetStranger = context.WithCancel(s.stopping)
 	c.in.src = bufio.NewReaderSize(c.socket, readBufferSize)

@@ -37,13 +37,12 @@ func (s *Server) growTopic(ctx context.Context, want kmsg.CreatePartitionsReques
 	if added := int(want.Count) - len(t.Partitions()); want.Assignment != nil && len(want.Assignment) != added {
 		return refuse(kerr.InvalidReplicaAssignment, "%d new partitions came with %d assignments", added, len(want.Assignment))
 	}
+	var assignment [][]int32
 	for _, a := range want.Assignment {
-		if err := s.checkReplicas(a.Replicas); err != nil {
-			return err
-		}
+		assignment = append(assignment, a.Replicas)
 	}
-	if validateOnly {
-		return nil
+	if err := s.broker.CheckPartitions(t, want.Count, assignment...); err != nil || validateOnly {
+		return err
 	}
-	return s.broker.AddPartitions(ctx, want.Topic, want.Count)
+	return s.broker.AddPartitions(ctx, want.Topic, want.Count, assignment...)
 }

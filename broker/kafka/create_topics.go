@@ -2,7 +2,6 @@ package kafka
 
 import (
 	"context"
-	"slices"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -50,7 +49,7 @@ func (s *Server) createTopic(ctx context.Context, want kmsg.CreateTopicsRequestT
 		}
 		result.TopicID = t.ID()
 	}
-	result.NumPartitions, result.ReplicationFactor = spec.Partitions, 1
+	result.NumPartitions, result.ReplicationFactor = spec.Partitions, int16(s.broker.ReplicationFactor(spec))
 	for _, c := range s.topicConfigs(spec.Settings) {
 		result.Configs = append(result.Configs, kmsg.CreateTopicsResponseTopicConfig{Name: c.Name, Value: c.Value, Source: int8(c.Source)})
 	}
@@ -71,48 +70,38 @@ func (s *Server) topicSpec(want kmsg.CreateTopicsRequestTopic) (broker.TopicSpec
 		}
 		spec.Settings[config.Name] = *config.Value
 	}
-	var err error
-	spec.Partitions, err = s.partitionCount(want)
-	return spec, err
+	return spec, s.layOut(&spec, want)
 }
 
-// partitionCount checks the layout that a client asks for.
-func (s *Server) partitionCount(want kmsg.CreateTopicsRequestTopic) (int32, error) {
+// layOut takes the partitions and replicas that a client asks for. The broker checks them against its nodes.
+func (s *Server) layOut(spec *broker.TopicSpec, want kmsg.CreateTopicsRequestTopic) error {
 	switch {
 	case len(want.ReplicaAssignment) > 0:
-		return int32(len(want.ReplicaAssignment)), s.checkAssignment(want)
+		return assign(spec, want)
 	case want.ReplicationFactor != useDefault && want.ReplicationFactor < 1:
-		return 0, refuse(kerr.InvalidReplicationFactor, "the replication factor must be positive, or -1 for the default")
+		return refuse(kerr.InvalidReplicationFactor, "the replication factor must be positive, or -1 for the default")
 	case want.NumPartitions != useDefault && want.NumPartitions < 1:
-		return 0, refuse(kerr.InvalidPartitions, "the number of partitions must be positive, or -1 for the default")
-	case want.ReplicationFactor > 1:
-		return 0, refuse(kerr.InvalidReplicationFactor, "a replication factor of %d cannot be reached with one node", want.ReplicationFactor)
-	case want.NumPartitions == useDefault:
-		return s.broker.DefaultPartitions(), nil
+		return refuse(kerr.InvalidPartitions, "the number of partitions must be positive, or -1 for the default")
 	}
-	return want.NumPartitions, nil
-}
-
-func (s *Server) checkAssignment(want kmsg.CreateTopicsRequestTopic) error {
-	if want.NumPartitions != useDefault || want.ReplicationFactor != useDefault {
-		return refuse(kerr.InvalidRequest, "with a replica assignment, the partition count and replication factor must be -1")
+	if spec.Partitions = want.NumPartitions; want.NumPartitions == useDefault {
+		spec.Partitions = s.broker.DefaultPartitions()
 	}
-	assigned := make([]bool, len(want.ReplicaAssignment))
-	for _, a := range want.ReplicaAssignment {
-		if a.Partition < 0 || int(a.Partition) >= len(assigned) || assigned[a.Partition] {
-			return refuse(kerr.InvalidReplicaAssignment, "partitions must be numbered from 0, each once")
-		}
-		assigned[a.Partition] = true
-		if err := s.checkReplicas(a.Replicas); err != nil {
-			return err
-		}
+	if want.ReplicationFactor != useDefault {
+		spec.ReplicationFactor = int32(want.ReplicationFactor)
 	}
 	return nil
 }
 
-func (s *Server) checkReplicas(replicas []int32) error {
-	if node := s.broker.NodeID(); !slices.Equal(replicas, []int32{node}) {
-		return refuse(kerr.InvalidReplicaAssignment, "the only possible replica is node %d", node)
+func assign(spec *broker.TopicSpec, want kmsg.CreateTopicsRequestTopic) error {
+	if want.NumPartitions != useDefault || want.ReplicationFactor != useDefault {
+		return refuse(kerr.InvalidRequest, "with a replica assignment, the partition count and replication factor must be -1")
+	}
+	spec.Partitions, spec.Assignment = int32(len(want.ReplicaAssignment)), make([][]int32, len(want.ReplicaAssignment))
+	for _, a := range want.ReplicaAssignment {
+		if a.Partition < 0 || a.Partition >= spec.Partitions || spec.Assignment[a.Partition] != nil {
+			return refuse(kerr.InvalidReplicaAssignment, "partitions must be numbered from 0, each once")
+		}
+		spec.Assignment[a.Partition] = append([]int32{}, a.Replicas...)
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
@@ -10,14 +11,18 @@ func (s *Server) deleteGroups(r *request, req *kmsg.DeleteGroupsRequest) kmsg.Re
 	resp := req.ResponseKind().(*kmsg.DeleteGroupsResponse)
 	first := firstTimes[string]()
 	ids := slices.DeleteFunc(req.Groups, func(id string) bool { return !first(id) })
+	groups, elsewhere := s.groups.Coordinator()
 	ids = slices.DeleteFunc(ids, func(id string) bool {
-		err := r.mayManageGroup(id)
+		err := cmp.Or(r.mayManageGroup(id), elsewhere)
 		if err != nil {
-			resp.Groups = append(resp.Groups, kmsg.DeleteGroupsResponseGroup{Group: id, ErrorCode: errorCode(err)})
+			resp.Groups = append(resp.Groups, kmsg.DeleteGroupsResponseGroup{Group: id, ErrorCode: groupErrorCode(err)})
 		}
 		return err != nil
 	})
-	for i, err := range s.groups.Delete(s.stopped, ids) {
+	if elsewhere != nil {
+		return resp
+	}
+	for i, err := range groups.Delete(s.stopped, ids) {
 		resp.Groups = append(resp.Groups, kmsg.DeleteGroupsResponseGroup{Group: ids[i], ErrorCode: groupErrorCode(err)})
 	}
 	return resp

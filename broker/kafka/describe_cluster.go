@@ -21,9 +21,14 @@ func (s *Server) describeCluster(r *request, req *kmsg.DescribeClusterRequest) k
 		resp.ErrorCode, resp.ErrorMessage = errorFields(refuse(kind, "this is a broker's endpoint; use --bootstrap-server"))
 		return resp
 	}
-	host, port := r.advertised()
+	if !r.standing().Joined {
+		r.hangUp = errNotJoined
+		return nil
+	}
 	resp.ClusterID, resp.ControllerID = s.broker.ClusterID(), s.broker.NodeID()
-	resp.Brokers = []kmsg.DescribeClusterResponseBroker{{NodeID: s.broker.NodeID(), Host: host, Port: port}}
+	for _, n := range r.directory().reachable {
+		resp.Brokers = append(resp.Brokers, kmsg.DescribeClusterResponseBroker{NodeID: n.id, Host: n.host, Port: n.port})
+	}
 	if req.IncludeClusterAuthorizedOperations {
 		resp.ClusterAuthorizedOperations = r.clusterOperations()
 	}

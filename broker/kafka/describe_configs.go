@@ -111,7 +111,7 @@ func (s *Server) fixedConfigs() []config {
 		fixed("auto.create.topics.enable", kmsg.ConfigTypeBoolean, s.opts.AutoCreateTopics),
 		fixed("broker.id", kmsg.ConfigTypeInt, s.broker.NodeID()),
 		fixed("connections.max.idle.ms", kmsg.ConfigTypeLong, s.opts.IdleTimeout.Milliseconds()),
-		fixed("default.replication.factor", kmsg.ConfigTypeInt, 1),
+		fixed("default.replication.factor", kmsg.ConfigTypeInt, s.broker.ReplicationFactor(broker.TopicSpec{})),
 		fixed("log.dirs", kmsg.ConfigTypeString, s.logDir()),
 		fixed("max.connections", kmsg.ConfigTypeInt, s.opts.MaxConnections),
 		fixed("node.id", kmsg.ConfigTypeInt, s.broker.NodeID()),

@@ -10,11 +10,12 @@ func (s *Server) describeGroups(r *request, req *kmsg.DescribeGroupsRequest) kms
 		if !first(id) {
 			continue
 		}
-		if err := r.mayManageGroup(id); err != nil {
-			resp.Groups = append(resp.Groups, kmsg.DescribeGroupsResponseGroup{Group: id, ErrorCode: errorCode(err), AuthorizedOperations: notRequested})
+		groups, err := s.coordinatorUnless(r.mayManageGroup(id))
+		if err != nil {
+			resp.Groups = append(resp.Groups, kmsg.DescribeGroupsResponseGroup{Group: id, ErrorCode: groupErrorCode(err), AuthorizedOperations: notRequested})
 			continue
 		}
-		d := s.groups.Describe(id)
+		d := groups.Describe(id)
 		answer := kmsg.DescribeGroupsResponseGroup{
 			Group: id, State: string(d.State), ProtocolType: d.ProtocolType, Protocol: d.Protocol, AuthorizedOperations: notRequested,
 		}

@@ -2,6 +2,7 @@ package kafka
 
 import (
 	"path/filepath"
+	"slices"
 
 	"github.com/twmb/franz-go/pkg/kmsg"
 )
@@ -23,7 +24,8 @@ func (s *Server) describeLogDirs(r *request, req *kmsg.DescribeLogDirsRequest) k
 	for _, t := range s.broker.Topics() {
 		sizes := kmsg.DescribeLogDirsResponseDirTopic{Topic: t.Name()}
 		for _, p := range t.Partitions() {
-			if req.Topics == nil || wanted[topicPartition{t.Name(), p.Index()}] {
+			asked := req.Topics == nil || wanted[topicPartition{t.Name(), p.Index()}]
+			if asked && slices.Contains(p.Placement().Replicas, s.broker.NodeID()) {
 				sizes.Partitions = append(sizes.Partitions, kmsg.DescribeLogDirsResponseDirTopicPartition{Partition: p.Index(), Size: p.Bytes()})
 			}
 		}

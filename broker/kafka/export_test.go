@@ -16,4 +16,4 @@ func (s *Server) Sabotage(key kmsg.Key) {
 }
 
 // ServeConn serves one connection to its end.
-func (s *Server) ServeConn(nc net.Conn) { newConn(s, nc, address{"localhost", 9092}).serve() }
+func (s *Server) ServeConn(nc net.Conn) { newConn(s, nc, 0, address{"localhost", 9092}).serve() }

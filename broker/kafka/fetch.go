@@ -218,6 +218,8 @@ func (p *fetchPart) hasRecords() bool {
 	case p.err != nil:
 	case p.partition.Topic().Deleted():
 		p.err = broker.ErrUnknownTopic
+	case !p.partition.Leads():
+		p.err = broker.ErrNotLeader
 	case p.offset < p.partition.LogStart() || p.offset > p.partition.LogEnd():
 		p.err = broker.ErrOffsetOutOfRange
 	default:

@@ -3,6 +3,8 @@ package kafka
 import (
 	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker"
 )
 
 const (
@@ -14,9 +16,10 @@ var (
 	// librdkafka retries most other codes, and Java hides the message of the transactional one.
 	errNoTransactionCoordinator = refuse(kerr.ClusterAuthorizationFailed, "Ferry does not serve transactions")
 	errNoSuchCoordinator        = refuse(kerr.InvalidRequest, "Ferry coordinates only consumer groups")
+	errNoCoordinator            = refuse(kerr.CoordinatorNotAvailable, "no node that this client can reach coordinates groups at present")
 )
 
-// findCoordinator names this node for every group. From v4 a request holds many keys.
+// findCoordinator names the one node that has every group. From v4 a request holds many keys.
 func (s *Server) findCoordinator(r *request, req *kmsg.FindCoordinatorRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.FindCoordinatorResponse)
 	for _, key := range req.CoordinatorKeys {
@@ -40,10 +43,14 @@ func (s *Server) coordinator(r *request, kind int8, key string) kmsg.FindCoordin
 	default:
 		err = errNoSuchCoordinator
 	}
-	found := kmsg.FindCoordinatorResponseCoordinator{Key: key, NodeID: -1, Port: -1}
+	id, _ := s.broker.Coordinator()
+	at, reachable := r.directory().find(id)
+	if err == nil && !reachable {
+		err = errNoCoordinator
+	}
+	found := kmsg.FindCoordinatorResponseCoordinator{Key: key, NodeID: broker.NoNode, Port: -1}
 	if found.ErrorCode, found.ErrorMessage = errorFields(err); err == nil {
-		found.NodeID = s.broker.NodeID()
-		found.Host, found.Port = r.advertised()
+		found.NodeID, found.Host, found.Port = at.id, at.host, at.port
 	}
 	return found
 }

@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+
+	"ferry/broker/group"
 )
 
 // groupErrorCode translates the coordinator's errors, which are Kafka's own.
@@ -13,6 +15,14 @@ func groupErrorCode(err error) int16 {
 		return kind.Code
 	}
 	return errorCode(err)
+}
+
+// coordinatorUnless returns the coordinator if this node has it, unless the user was denied.
+func (s *Server) coordinatorUnless(denied error) (*group.Coordinator, error) {
+	if denied != nil {
+		return nil, denied
+	}
+	return s.groups.Coordinator()
 }
 
 func millis(n int32) time.Duration { return time.Duration(n) * time.Millisecond }

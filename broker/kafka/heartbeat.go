@@ -8,10 +8,11 @@ import (
 
 func (s *Server) heartbeat(r *request, req *kmsg.HeartbeatRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.HeartbeatResponse)
-	if resp.ErrorCode = errorCode(r.mayUseGroup(req.Group)); resp.ErrorCode != 0 {
+	groups, err := s.coordinatorUnless(r.mayUseGroup(req.Group))
+	if resp.ErrorCode = groupErrorCode(err); err != nil {
 		return resp
 	}
 	who := group.Identity{MemberID: req.MemberID, InstanceID: req.InstanceID}
-	resp.ErrorCode = groupErrorCode(s.groups.Heartbeat(req.Group, who, req.Generation))
+	resp.ErrorCode = groupErrorCode(groups.Heartbeat(req.Group, who, req.Generation))
 	return resp
 }

@@ -13,7 +13,8 @@ import (
 // nullable, and v9 lets a restarted static leader skip assigning.
 func (s *Server) joinGroup(r *request, req *kmsg.JoinGroupRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.JoinGroupResponse)
-	if resp.ErrorCode = errorCode(r.mayUseGroup(req.Group)); resp.ErrorCode != 0 {
+	groups, err := s.coordinatorUnless(r.mayUseGroup(req.Group))
+	if resp.ErrorCode = groupErrorCode(err); err != nil {
 		return resp
 	}
 	join := group.JoinRequest{
@@ -28,7 +29,7 @@ func (s *Server) joinGroup(r *request, req *kmsg.JoinGroupRequest) kmsg.Response
 	*req = kmsg.JoinGroupRequest{} // nothing pays for it during the wait
 	r.release()
 
-	result := s.groups.Join(r.ctx, join)
+	result := groups.Join(r.ctx, join)
 	resp.ErrorCode, resp.MemberID, resp.Generation = groupErrorCode(result.Err), result.MemberID, result.Generation
 	resp.LeaderID, resp.SkipAssignment = result.Leader, result.SkipAssignment
 	if result.Err == nil {

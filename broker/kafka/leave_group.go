@@ -9,7 +9,8 @@ import (
 // leaveGroup removes one member, or from v3 a list of them.
 func (s *Server) leaveGroup(r *request, req *kmsg.LeaveGroupRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.LeaveGroupResponse)
-	if resp.ErrorCode = errorCode(r.mayUseGroup(req.Group)); resp.ErrorCode != 0 {
+	groups, err := s.coordinatorUnless(r.mayUseGroup(req.Group))
+	if resp.ErrorCode = groupErrorCode(err); err != nil {
 		return resp
 	}
 	var leaving []group.Identity
@@ -19,7 +20,7 @@ func (s *Server) leaveGroup(r *request, req *kmsg.LeaveGroupRequest) kmsg.Respon
 	for _, member := range req.Members {
 		leaving = append(leaving, group.Identity{MemberID: member.MemberID, InstanceID: member.InstanceID})
 	}
-	errs, err := s.groups.Leave(s.stopped, req.Group, leaving)
+	errs, err := groups.Leave(s.stopped, req.Group, leaving)
 	if err == nil && req.Version < 3 {
 		err = errs[0]
 	}

@@ -4,7 +4,10 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"ferry/broker"
 )
 
 const classicGroupType = "classic"
@@ -15,7 +18,17 @@ func (s *Server) listGroups(r *request, req *kmsg.ListGroupsRequest) kmsg.Respon
 	if !passesFilter(req.TypesFilter, classicGroupType) {
 		return resp
 	}
-	for _, g := range s.groups.List() {
+	groups, err := s.groups.Coordinator()
+	if err != nil {
+		// Clients ask every node, and join the lists. An empty one is true only if another node has the groups.
+		if node, _ := s.broker.Coordinator(); node == broker.NoNode {
+			resp.ErrorCode = kerr.CoordinatorNotAvailable.Code
+		} else if node == s.broker.NodeID() {
+			resp.ErrorCode = kerr.CoordinatorLoadInProgress.Code
+		}
+		return resp
+	}
+	for _, g := range groups.List() {
 		if r.managesGroup(g.ID) && passesFilter(req.StatesFilter, string(g.State)) {
 			resp.Groups = append(resp.Groups, kmsg.ListGroupsResponseGroup{
 				Group: g.ID, ProtocolType: g.ProtocolType, GroupState: string(g.State), GroupType: classicGroupType,

@@ -28,10 +28,20 @@ func (ref topicRef) byID() bool { return ref.id != [16]byte{} }
 
 func (s *Server) metadata(r *request, req *kmsg.MetadataRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.MetadataResponse)
-	host, port := r.advertised()
-	resp.Brokers = []kmsg.MetadataResponseBroker{{NodeID: s.broker.NodeID(), Host: host, Port: port}}
+	standing := r.standing()
+	if !standing.Joined {
+		r.hangUp = errNotJoined
+		return nil
+	}
+	if !standing.Quorum {
+		r.hangUp = errCutOff // or a client could go on asking only this node
+	}
+	nodes := r.directory()
+	for _, n := range nodes.reachable {
+		resp.Brokers = append(resp.Brokers, kmsg.MetadataResponseBroker{NodeID: n.id, Host: n.host, Port: n.port})
+	}
 	resp.ClusterID = new(s.broker.ClusterID())
-	resp.ControllerID = s.broker.NodeID()
+	resp.ControllerID = s.broker.NodeID() // every node takes changes of topics
 	if req.IncludeClusterAuthorizedOperations {
 		resp.AuthorizedOperations = r.clusterOperations()
 	}
@@ -39,7 +49,7 @@ func (s *Server) metadata(r *request, req *kmsg.MetadataRequest) kmsg.Response {
 	if req.Topics == nil || req.Version == 0 && len(req.Topics) == 0 {
 		for _, t := range s.broker.Topics() {
 			if r.user.MayDescribe(t.Name()) {
-				resp.Topics = append(resp.Topics, s.describeTopic(r, t, req))
+				resp.Topics = append(resp.Topics, describeTopic(r, t, nodes, req))
 			}
 		}
 		return resp
@@ -56,7 +66,7 @@ func (s *Server) metadata(r *request, req *kmsg.MetadataRequest) kmsg.Response {
 			resp.Topics = append(resp.Topics, missingTopic(ref, err, req.Version))
 			continue
 		}
-		resp.Topics = append(resp.Topics, s.describeTopic(r, t, req))
+		resp.Topics = append(resp.Topics, describeTopic(r, t, nodes, req))
 	}
 	return resp
 }
@@ -99,18 +109,20 @@ func missingTopic(ref topicRef, err error, version int16) kmsg.MetadataResponseT
 	return missing
 }
 
-func (s *Server) describeTopic(r *request, t *broker.Topic, req *kmsg.MetadataRequest) kmsg.MetadataResponseTopic {
+func describeTopic(r *request, t *broker.Topic, nodes directory, req *kmsg.MetadataRequest) kmsg.MetadataResponseTopic {
 	described := kmsg.NewMetadataResponseTopic()
 	described.Topic, described.TopicID = new(t.Name()), t.ID()
 	if req.IncludeTopicAuthorizedOperations {
 		described.AuthorizedOperations = r.topicOperations(t.Name())
 	}
-	replicas := []int32{s.broker.NodeID()}
 	partitions := t.Partitions()
 	described.Partitions = make([]kmsg.MetadataResponseTopicPartition, len(partitions))
 	for i, p := range partitions {
+		at := p.Placement()
+		leader, code := nodes.leaderOf(at)
 		described.Partitions[i] = kmsg.MetadataResponseTopicPartition{
-			Partition: p.Index(), Leader: replicas[0], LeaderEpoch: p.LeaderEpoch(), Replicas: replicas, ISR: replicas,
+			ErrorCode: code, Partition: p.Index(), Leader: leader, LeaderEpoch: at.Epoch,
+			Replicas: at.Replicas, ISR: at.ISR, OfflineReplicas: nodes.offlineAmong(at.Replicas),
 		}
 	}
 	return described

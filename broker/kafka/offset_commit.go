@@ -17,10 +17,10 @@ func (s *Server) offsetCommit(r *request, req *kmsg.OffsetCommitRequest) kmsg.Re
 		Group: req.Group, Identity: group.Identity{MemberID: req.MemberID, InstanceID: req.InstanceID}, Generation: req.Generation,
 		Retention: time.Duration(min(max(req.RetentionTimeMillis, 0), math.MaxInt64/int64(time.Millisecond))) * time.Millisecond,
 	}
-	groupDenied := r.mayUseGroup(req.Group)
+	groups, groupErr := s.coordinatorUnless(r.mayUseGroup(req.Group))
 	denied := make([]error, len(req.Topics))
 	for t, topic := range req.Topics {
-		if denied[t] = cmp.Or(groupDenied, r.mayRead(topic.Topic)); denied[t] != nil {
+		if denied[t] = cmp.Or(groupErr, r.mayRead(topic.Topic)); denied[t] != nil {
 			continue
 		}
 		for _, p := range topic.Partitions {
@@ -33,7 +33,7 @@ func (s *Server) offsetCommit(r *request, req *kmsg.OffsetCommitRequest) kmsg.Re
 	}
 	var errs []error
 	if len(commit.Offsets) > 0 {
-		errs = s.groups.Commit(s.stopped, commit, &r.conn.offsetPacer)
+		errs = groups.Commit(s.stopped, commit, &r.conn.offsetPacer)
 	}
 	for t, topic := range req.Topics {
 		answer := kmsg.OffsetCommitResponseTopic{Topic: topic.Topic}

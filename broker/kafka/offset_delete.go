@@ -8,7 +8,8 @@ import (
 
 func (s *Server) offsetDelete(r *request, req *kmsg.OffsetDeleteRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.OffsetDeleteResponse)
-	if resp.ErrorCode = errorCode(r.mayManageGroup(req.Group)); resp.ErrorCode != 0 {
+	groups, err := s.coordinatorUnless(r.mayManageGroup(req.Group))
+	if resp.ErrorCode = groupErrorCode(err); err != nil {
 		return resp
 	}
 	var offsets []group.Offset
@@ -21,7 +22,7 @@ func (s *Server) offsetDelete(r *request, req *kmsg.OffsetDeleteRequest) kmsg.Re
 			offsets = append(offsets, group.Offset{Topic: topic.Topic, Partition: p.Partition})
 		}
 	}
-	errs, err := s.groups.DeleteOffsets(s.stopped, req.Group, offsets)
+	errs, err := groups.DeleteOffsets(s.stopped, req.Group, offsets)
 	if err != nil {
 		resp.ErrorCode = groupErrorCode(err)
 		return resp

@@ -22,7 +22,7 @@ func (s *Server) offsetFetch(r *request, req *kmsg.OffsetFetchRequest) kmsg.Resp
 	for _, asked := range req.Groups {
 		if first(asked.Group) {
 			topics, err := s.fetchOffsets(r, asked.Group, asked.Topics)
-			resp.Groups = append(resp.Groups, kmsg.OffsetFetchResponseGroup{Group: asked.Group, Topics: topics, ErrorCode: errorCode(err)})
+			resp.Groups = append(resp.Groups, kmsg.OffsetFetchResponseGroup{Group: asked.Group, Topics: topics, ErrorCode: groupErrorCode(err)})
 		}
 	}
 	return resp
@@ -46,24 +46,24 @@ func (s *Server) fetchOneGroup(r *request, req *kmsg.OffsetFetchRequest) ([]kmsg
 		}
 		topics = append(topics, answer)
 	}
-	return topics, errorCode(err)
+	return topics, groupErrorCode(err)
 }
 
-// fetchOffsets also marks each partition with a denial of the group, since v1 has no other place for it.
+// fetchOffsets also marks each partition with an error of the group, since v1 has no other place for it.
 func (s *Server) fetchOffsets(r *request, groupID string, asked []kmsg.OffsetFetchRequestGroupTopic) ([]fetchedTopic, error) {
 	var committed []group.Offset
-	groupDenied := r.mayManageGroup(groupID)
-	if groupDenied == nil {
-		committed = s.groups.Fetch(groupID)
+	groups, groupErr := s.coordinatorUnless(r.mayManageGroup(groupID))
+	if groupErr == nil {
+		committed = groups.Fetch(groupID)
 	}
 	if asked == nil {
-		return slices.DeleteFunc(allOffsets(committed), func(t fetchedTopic) bool { return !r.managesOffsets(t.Topic) }), groupDenied
+		return slices.DeleteFunc(allOffsets(committed), func(t fetchedTopic) bool { return !r.managesOffsets(t.Topic) }), groupErr
 	}
 	topics := make([]fetchedTopic, len(asked))
 	first := firstTimes[int]()
 	for i, topic := range asked {
 		topics[i].Topic = topic.Topic
-		denied := cmp.Or(groupDenied, r.mayManageOffsets(topic.Topic))
+		denied := cmp.Or(groupErr, r.mayManageOffsets(topic.Topic))
 		for _, partition := range topic.Partitions {
 			offset := group.Offset{Topic: topic.Topic, Partition: partition, Offset: -1, LeaderEpoch: -1}
 			if at, found := slices.BinarySearchFunc(committed, offset, group.Offset.Compare); found && denied == nil {
@@ -72,11 +72,11 @@ func (s *Server) fetchOffsets(r *request, groupID string, asked []kmsg.OffsetFet
 				}
 			}
 			answer := fetchedOffset(offset)
-			answer.ErrorCode = errorCode(denied)
+			answer.ErrorCode = groupErrorCode(denied)
 			topics[i].Partitions = append(topics[i].Partitions, answer)
 		}
 	}
-	return topics, groupDenied
+	return topics, groupErr
 }
 
 func allOffsets(committed []group.Offset) []fetchedTopic {

@@ -7,8 +7,7 @@ import (
 )
 
 // offsetForLeaderEpoch lets a consumer check that the log still holds what it
-// has read. Consumers see only durable records and a single node never takes
-// those back, so every epoch up to the present one ends at the log's end.
+// has read: an epoch ends where the first later one starts, or else at the log's end.
 func (s *Server) offsetForLeaderEpoch(r *request, req *kmsg.OffsetForLeaderEpochRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.OffsetForLeaderEpochResponse)
 	for _, t := range req.Topics {
@@ -21,7 +20,10 @@ func (s *Server) offsetForLeaderEpoch(r *request, req *kmsg.OffsetForLeaderEpoch
 				ErrorCode: errorCode(err), Partition: want.Partition, LeaderEpoch: -1, EndOffset: -1,
 			}
 			if err == nil && want.LeaderEpoch >= 0 && want.LeaderEpoch <= p.LeaderEpoch() {
-				end.LeaderEpoch, end.EndOffset = want.LeaderEpoch, p.LogEnd()
+				end.LeaderEpoch, end.EndOffset = p.EpochEnd(want.LeaderEpoch)
+				if end.LeaderEpoch < 0 { // older than all that the log remembers; a client takes -1 for a truncation
+					end.LeaderEpoch = want.LeaderEpoch
+				}
 			}
 			ends.Partitions = append(ends.Partitions, end)
 		}

@@ -16,22 +16,33 @@ var (
 	errUnknownEpoch    = refuse(kerr.UnknownLeaderEpoch, "the client's leader epoch is newer than this node's")
 )
 
-// ledPartition finds a partition of t, which may be nil, for a client that
-// believes it to be in the given leader epoch.
-func ledPartition(t *broker.Topic, index, epoch int32) (*broker.Partition, error) {
+// findPartition finds a partition of t, which may be nil.
+func findPartition(t *broker.Topic, index int32) (*broker.Partition, error) {
 	if t == nil {
 		return nil, errNoSuchTopic
 	}
-	p := t.Partition(index)
-	switch {
-	case p == nil:
-		return nil, errNoSuchPartition
-	case epoch <= anyEpoch || epoch == p.LeaderEpoch():
+	if p := t.Partition(index); p != nil {
 		return p, nil
-	case epoch < p.LeaderEpoch():
-		return nil, errFencedEpoch
 	}
-	return nil, errUnknownEpoch
+	return nil, errNoSuchPartition
+}
+
+// ledPartition finds a partition that this node leads, for a client that
+// believes it to be in the given leader epoch.
+func ledPartition(t *broker.Topic, index, epoch int32) (*broker.Partition, error) {
+	p, err := findPartition(t, index)
+	if err != nil {
+		return nil, err
+	}
+	switch present := p.LeaderEpoch(); {
+	case epoch > anyEpoch && epoch < present:
+		return nil, errFencedEpoch
+	case epoch > present:
+		return nil, errUnknownEpoch
+	case !p.Leads():
+		return nil, broker.ErrNotLeader
+	}
+	return p, nil
 }
 
 // topicPartition is a partition as a request names it.

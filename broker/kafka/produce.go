@@ -2,8 +2,10 @@ package kafka
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
 
@@ -28,6 +30,9 @@ const (
 	maxProduceResponse = 256 << 10
 	// maxExplained is how many refusals in one response come with a message.
 	maxExplained = 16
+
+	acksAll      = -1
+	leadPatience = 500 * time.Millisecond
 )
 
 var (
@@ -47,6 +52,8 @@ type production struct {
 	timeoutMillis int32
 	// forbidden is why no batch of this request may be appended.
 	forbidden error
+	// impatient says that the request has waited for leadership in vain once.
+	impatient bool
 
 	out      encoder
 	charged  int // how much of out is in the server's ledger
@@ -96,7 +103,7 @@ func (p *production) readOptions() {
 		p.in.skip(length)
 		p.forbidden = errTransactions
 	}
-	if p.acks = p.in.int16(); p.acks < -1 || p.acks > 1 {
+	if p.acks = p.in.int16(); p.acks < acksAll || p.acks > 1 {
 		p.forbidden = errAcks
 	}
 	p.timeoutMillis = p.in.int32()
@@ -167,6 +174,7 @@ func (p *production) appendBatch(topic *broker.Topic, index int32, size int, for
 		p.in.skip(size)
 		return appended{logStart: -1, err: err}
 	}
+	p.awaitLead(partition)
 	result := appended{logStart: -1}
 	data := p.readBatch(size)
 	if result.err = p.in.err; result.err != nil {
@@ -179,7 +187,7 @@ func (p *production) appendBatch(topic *broker.Topic, index int32, size int, for
 	records := int(data.Count())
 	ctx, cancel := p.writeContext(p.timeoutMillis)
 	defer cancel()
-	if result.Produced, result.commit, result.err = s.broker.Produce(ctx, partition, data); result.err == nil {
+	if result.Produced, result.commit, result.err = s.broker.ProduceWith(ctx, partition, data, p.awaits()); result.err == nil {
 		p.records += records
 		s.counters.producedRecords.Add(int64(records))
 		s.counters.producedBytes.Add(int64(size))
@@ -187,9 +195,37 @@ func (p *production) appendBatch(topic *broker.Topic, index int32, size int, for
 	return result
 }
 
-// admitBatch decides what can be decided before the batch is read.
+func (p *production) awaits() broker.Acks {
+	if p.acks == acksAll {
+		return broker.AcksAll
+	}
+	return broker.AcksLeader
+}
+
+// awaitLead spares the client a refusal and a backoff when this node has just been
+// named the leader, and needs one round with its followers before it can act as one.
+func (p *production) awaitLead(partition *broker.Partition) {
+	named := func() bool { return partition.Placement().Leader == p.conn.server.broker.NodeID() }
+	if partition.Leads() || p.impatient || !named() {
+		return
+	}
+	changed := make(chan struct{}, 1)
+	defer partition.Notify(changed)()
+	patience, cancel := context.WithTimeout(p.ctx, leadPatience)
+	defer cancel()
+	for !partition.Leads() && named() && !p.impatient {
+		select {
+		case <-changed:
+		case <-patience.Done():
+			p.impatient = true
+		}
+	}
+}
+
+// admitBatch decides what can be decided before the batch is read. Leadership is left to the
+// broker, which notes a refused batch's sequence so that the producer's next cannot overtake it.
 func admitBatch(topic *broker.Topic, index int32, size int) (*broker.Partition, error) {
-	partition, err := ledPartition(topic, index, anyEpoch)
+	partition, err := findPartition(topic, index)
 	if err != nil {
 		return nil, err
 	}
@@ -256,7 +292,9 @@ func (p *production) explain(topic string, err error) (code int16, message *stri
 	s.counters.refusedBatches.Add(1)
 	if p.refusals++; p.refusal == nil {
 		p.refusal = err
-		s.warn("refused a Kafka producer's batch", "topic", topic, "client_id", p.clientID, "error", err)
+		if !errors.Is(err, broker.ErrNotLeader) { // which is how clients learn of a new leader
+			s.warn("refused a Kafka producer's batch", "topic", topic, "client_id", p.clientID, "error", err)
+		}
 	}
 	if code, message = errorFields(err); p.refusals > maxExplained {
 		message = nil

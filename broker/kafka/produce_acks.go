@@ -48,7 +48,7 @@ func (q *ackQueue) init(c *conn) {
 }
 
 func (q *ackQueue) push(a ack, records int) {
-	if commit := a.lastCommit(); commit != nil {
+	if commit := a.commitToHurry(q.conn.server.broker.Clustered()); commit != nil {
 		q.pacer.Sent(commit, records)
 	}
 	a.deadline = time.Now().Add(a.wait)
@@ -80,7 +80,7 @@ func (q *ackQueue) flush() (waited bool) {
 // hurry asks for the sync now, as the connection can send nothing more before it.
 func (q *ackQueue) hurry() {
 	for _, a := range slices.Backward(q.pending) {
-		if commit := a.lastCommit(); commit != nil {
+		if commit := a.commitToHurry(q.conn.server.broker.Clustered()); commit != nil {
 			commit.Hurry(1)
 			return
 		}
@@ -140,11 +140,22 @@ func (q *ackQueue) write(acks []ack) error {
 	return q.conn.socket.send(frames)
 }
 
-func (a *ack) lastCommit() *broker.Commit {
+// commitToHurry stands for all of the ack's commits, or is nil. A single node's finish in
+// order, so the last will do; in a cluster each partition has its own followers to hurry.
+func (a *ack) commitToHurry(clustered bool) *broker.Commit {
 	if len(a.awaited) == 0 {
 		return nil
 	}
-	return a.awaited[len(a.awaited)-1].commit
+	last, others := a.awaited[len(a.awaited)-1].commit, a.awaited[:len(a.awaited)-1]
+	if !clustered || len(others) == 0 {
+		return last
+	}
+	return broker.NewCommit(func(messages int) {
+		last.Hurry(messages)
+		for _, b := range others {
+			b.commit.Hurry(0)
+		}
+	})
 }
 
 func (a *ack) durable() bool {

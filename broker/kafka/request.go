@@ -1,6 +1,7 @@
 package kafka
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -36,11 +37,8 @@ type request struct {
 	clientID      string
 	// user is nil only for the APIs that lead to signing in.
 	user *auth.Identity
-}
-
-// advertised is where this client should find this node.
-func (r *request) advertised() (host string, port int32) {
-	return r.conn.advertised.host, r.conn.advertised.port
+	// hangUp, if a handler sets it, closes the connection after the response, if any.
+	hangUp error
 }
 
 // clientHost is the client's address as Kafka shows it.
@@ -69,9 +67,9 @@ func decoded[R kmsg.Request](handle func(*Server, *request, R) kmsg.Response) ha
 		}
 		resp := handle(s, r, req.(R))
 		if resp == nil {
-			return errors.New("the request cannot be answered")
+			return cmp.Or(r.hangUp, errors.New("the request cannot be answered"))
 		}
-		return r.respond(resp)
+		return cmp.Or(r.respond(resp), r.hangUp)
 	}
 }
 

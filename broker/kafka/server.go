@@ -47,12 +47,14 @@ type Options struct {
 	RequestTimeout time.Duration
 	// Groups configures the coordinator, whose logger is by default the server's.
 	Groups group.Options
+	// Standing is nil on a single node.
+	Standing func() Standing
 }
 
 // Server answers Kafka clients on any number of listeners.
 type Server struct {
 	broker *broker.Broker
-	groups *group.Coordinator
+	groups *group.Office
 	log    *slog.Logger
 	opts   Options
 
@@ -100,7 +102,7 @@ func New(b *broker.Broker, opts Options) (*Server, error) {
 	}
 	opts.Groups.Logger = cmp.Or(opts.Groups.Logger, s.log)
 	var err error
-	if s.groups, err = group.Open(b, opts.Groups); err != nil {
+	if s.groups, err = group.OpenOffice(b, opts.Groups); err != nil {
 		return nil, err
 	}
 	for i := range apis {
@@ -132,7 +134,8 @@ func parseAddress(hostPort string) (address, error) {
 // Serve accepts connections from l, in the background, until Close closes it.
 // Clients are told to reconnect to advertise (host:port) or, if that is empty,
 // to the address on which they reached the listener. A listener that yields
-// TLS connections is served with the guard's certificates.
+// TLS connections is served with the guard's certificates. In a cluster,
+// serve the listeners in the order of the node's endpoints.
 func (s *Server) Serve(l net.Listener, advertise string) error {
 	if advertise != "" {
 		if _, err := parseAddress(advertise); err != nil {
@@ -144,12 +147,13 @@ func (s *Server) Serve(l net.Listener, advertise string) error {
 	if s.stopping.Err() != nil {
 		return net.ErrClosed
 	}
+	index := len(s.listeners)
 	s.listeners = append(s.listeners, l)
-	s.running.Go(func() { s.accept(l, advertise) })
+	s.running.Go(func() { s.accept(l, index, advertise) })
 	return nil
 }
 
-func (s *Server) accept(l net.Listener, advertise string) {
+func (s *Server) accept(l net.Listener, index int, advertise string) {
 	for {
 		nc, err := l.Accept()
 		if errors.Is(err, net.ErrClosed) {
@@ -160,7 +164,7 @@ func (s *Server) accept(l net.Listener, advertise string) {
 			time.Sleep(acceptBackoff)
 			continue
 		}
-		if err := s.admit(nc, advertise); err != nil {
+		if err := s.admit(nc, index, advertise); err != nil {
 			s.counters.refused.Add(1)
 			s.warn("refused a Kafka connection", "client", nc.RemoteAddr().String(), "error", err)
 			_ = nc.Close()

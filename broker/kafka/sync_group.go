@@ -12,7 +12,8 @@ import (
 // syncGroup blocks until the leader has assigned. From v5 the protocol must be named.
 func (s *Server) syncGroup(r *request, req *kmsg.SyncGroupRequest) kmsg.Response {
 	resp := req.ResponseKind().(*kmsg.SyncGroupResponse)
-	if resp.ErrorCode = errorCode(r.mayUseGroup(req.Group)); resp.ErrorCode != 0 {
+	groups, err := s.coordinatorUnless(r.mayUseGroup(req.Group))
+	if resp.ErrorCode = groupErrorCode(err); err != nil {
 		return resp
 	}
 	if req.Version >= 5 && (req.ProtocolType == nil || req.Protocol == nil) {
@@ -30,7 +31,7 @@ func (s *Server) syncGroup(r *request, req *kmsg.SyncGroupRequest) kmsg.Response
 	*req = kmsg.SyncGroupRequest{} // nothing pays for it during the wait
 	r.release()
 
-	result := s.groups.Sync(r.ctx, sync)
+	result := groups.Sync(r.ctx, sync)
 	resp.ErrorCode, resp.MemberAssignment = groupErrorCode(result.Err), result.Assignment
 	if result.Err == nil {
 		resp.ProtocolType, resp.Protocol = &result.ProtocolType, &result.Protocol
