@@ -93,9 +93,9 @@ func (m *Machine) List(prefix string) []state.Op {
 	return found
 }
 
-// SharedBytes returns how much of MaxSharedBytes is in use.
-func (m *Machine) SharedBytes() int {
+// Full reports whether a role's writes may no longer add to the shared state.
+func (m *Machine) Full(r Role) bool {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	return m.shared.bytes
+	return m.shared.bytes >= sharedLimit(r.Partition.Topic)
 }

@@ -36,10 +36,9 @@ func (c Join) change(m *Metadata) error {
 		return nil
 	}
 	replaced := member.Run != 0 && member.Folder != c.Folder
-	m.Runs++
 	*member = Member{
 		ID: c.Node, Witness: c.Witness, Name: c.Name, Endpoints: c.Endpoints,
-		Run: m.Runs, Process: c.Process, Folder: c.Folder, Live: true,
+		Run: m.Changes, Process: c.Process, Folder: c.Folder, Live: true,
 	}
 	if m.Coordinator.Node == c.Node {
 		m.Coordinator.Node = None

@@ -24,8 +24,8 @@ type Metadata struct {
 
 	Defaults         map[string]string
 	DefaultsRevision int64
-	// Runs counts the starts of all nodes.
-	Runs uint64
+	// Changes counts the commands that have been applied to the metadata.
+	Changes uint64
 }
 
 // Member is a node of the cluster.
@@ -54,7 +54,7 @@ type Topic struct {
 	// Revision rises with each PutTopic.
 	Revision int64
 	Settings map[string]string
-	// Factor is the number of replicas wanted. Zero means the data nodes, at most three.
+	// Factor is the number of replicas wanted. Partitions gain them as there are data nodes.
 	Factor     int32
 	Partitions []Partition
 }
@@ -144,6 +144,7 @@ func (m *Metadata) dataNodes() []int32 {
 // draft returns a copy that a command may change. Its topics are still shared: see editPartitions.
 func (m *Metadata) draft() *Metadata {
 	next := *m
+	next.Changes++
 	next.Members, next.Topics = slices.Clone(m.Members), slices.Clone(m.Topics)
 	return &next
 }

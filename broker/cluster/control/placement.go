@@ -5,9 +5,6 @@ import (
 	"slices"
 )
 
-// autoFactor is the most replicas that a topic gets without asking.
-const autoFactor = 3
-
 // ChangeISR is a leader's request for another in-sync set.
 type ChangeISR struct {
 	Partition PartitionID
@@ -99,19 +96,12 @@ func (m *Metadata) settle() {
 	nodes := m.dataNodes()
 	wanted := make(map[TopicID]int, len(m.Topics))
 	for _, t := range m.Topics {
-		wanted[t.ID] = t.replicasWanted(len(nodes))
+		wanted[t.ID] = int(t.Factor)
 	}
 	m.editPartitions(func(id PartitionID, p *Partition) {
 		p.Replicas = fill(p.Replicas, wanted[id.Topic], nodes)
 		p.elect(m.Live)
 	})
-}
-
-func (t *Topic) replicasWanted(dataNodes int) int {
-	if t.Factor == 0 {
-		return min(autoFactor, dataNodes)
-	}
-	return min(int(t.Factor), dataNodes)
 }
 
 // fill adds replicas up to wanted, going round the nodes from the preferred one.

@@ -61,6 +61,14 @@ func charge(key string, data []byte) int {
 	return len(key) + len(data) + keyCharge
 }
 
+// sharedLimit keeps groups from taking the room that mirrors need to drain.
+func sharedLimit(topic TopicID) int {
+	if topic == (TopicID{}) {
+		return MaxSharedBytes / 4 * 3
+	}
+	return MaxSharedBytes
+}
+
 // write refuses only growth, so that a full state can still be updated and emptied.
 func (s *shared) write(ops []state.Op, topic TopicID) error {
 	growth, last := 0, make(map[string][]byte, len(ops))
@@ -70,12 +78,7 @@ func (s *shared) write(ops []state.Op, topic TopicID) error {
 	for key, data := range last {
 		growth += charge(key, data) - charge(key, s.values[key].data)
 	}
-	// Groups may not take the room that mirrors need to drain.
-	limit := MaxSharedBytes
-	if topic == (TopicID{}) {
-		limit -= MaxSharedBytes / 4
-	}
-	if growth > 0 && s.bytes+growth > limit {
+	if limit := sharedLimit(topic); growth > 0 && s.bytes+growth > limit {
 		return fmt.Errorf("%w: the cluster's committed offsets and mirror positions have filled %d bytes", ErrLimit, limit)
 	}
 	for key, data := range last {

@@ -39,7 +39,7 @@ func (c PutTopic) change(m *Metadata) error {
 		if len(c.Assignment) > 0 {
 			replicas = c.Assignment[i]
 		} else {
-			replicas = m.assign(t.replicasWanted(len(nodes)), nodes, preferred)
+			replicas = m.assign(int(t.Factor), nodes, preferred)
 		}
 		// An empty log is in sync anywhere.
 		t.Partitions = append(t.Partitions, Partition{Replicas: replicas, ISR: replicas, Leader: None})
@@ -58,7 +58,7 @@ func (c PutTopic) check(m *Metadata, added int) error {
 		total += len(t.Partitions)
 	}
 	switch {
-	case c.Name == "" || c.Partitions < 1 || added < 0 || c.Factor < 0 || len(nodes) == 0:
+	case c.Name == "" || c.Partitions < 1 || added < 0 || c.Factor < 1 || len(nodes) == 0:
 		return fmt.Errorf("%w: topic %q with %d partitions of %d replicas", ErrInvalid, c.Name, c.Partitions, c.Factor)
 	case added > maxPartitions-total:
 		return fmt.Errorf("%w: a cluster holds %d partitions", ErrLimit, maxPartitions)

@@ -181,14 +181,20 @@ func (m *member) carryOn(others map[int32]hello) {
 		}
 	}
 	m.Logger.Warn("every other node has lost its folder; the cluster goes on from this one")
-	for m.applied < m.store.lastIndex() {
-		for _, e := range must(m.store.Entries(m.applied+1, m.store.lastIndex()+1, math.MaxUint64)) {
-			if m.applied++; e.GetType() == pb.EntryNormal {
-				m.applyCommand(e.Data)
-			}
+	m.applyRest()
+	m.found(m.Machine.Snapshot())
+}
+
+// applyRest applies the commands of the whole log, committed or not, for a history that ends here.
+func (m *member) applyRest() {
+	if m.applied == m.store.lastIndex() {
+		return
+	}
+	for _, e := range must(m.store.Entries(m.applied+1, m.store.lastIndex()+1, math.MaxUint64)) {
+		if m.applied++; e.GetType() == pb.EntryNormal {
+			m.applyCommand(e.Data)
 		}
 	}
-	m.found(m.Machine.Snapshot())
 }
 
 // found begins a history in which this member is the only voter. It admits the others as it would any newcomer.

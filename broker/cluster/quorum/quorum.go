@@ -3,8 +3,11 @@ package quorum
 import (
 	"context"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"time"
+
+	pb "go.etcd.io/raft/v3/raftpb"
 
 	"ferry/broker/cluster/control"
 	"ferry/broker/cluster/link"
@@ -44,6 +47,13 @@ type View struct {
 	Controller int32  // or control.None
 	Waiting    string // why it is not in touch
 	Refusal    error  // why it cannot be a member until the operator acts
+
+	conf *pb.ConfState
+}
+
+// Votes reports whether a node's vote counts.
+func (v View) Votes(node int32) bool {
+	return slices.ContainsFunc(v.conf.GetVoters(), func(id memberID) bool { return nodeOf(id) == node })
 }
 
 // Start loads the node's part of the quorum, and does not wait for the others.
@@ -109,7 +119,10 @@ func (q *Quorum) receive(from int32, frame []byte) (err error) {
 
 func (m *member) view() View {
 	meta := m.Machine.Metadata()
-	v := View{Metadata: meta, Present: m.present(meta), InTouch: m.inTouch(), Controller: control.None, Waiting: m.waiting, Refusal: m.refusal}
+	v := View{
+		Metadata: meta, Present: m.present(meta), InTouch: m.inTouch(), Controller: control.None,
+		Waiting: m.waiting, Refusal: m.refusal, conf: m.conf,
+	}
 	if v.InTouch && m.leader != 0 {
 		v.Controller = nodeOf(m.leader)
 	}
@@ -121,16 +134,6 @@ func (q *Quorum) View() View {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return q.member.view()
-}
-
-// Voters returns the nodes whose votes count.
-func (q *Quorum) Voters() (nodes []int32) {
-	q.with(func(m *member) {
-		for _, id := range m.conf.Voters {
-			nodes = append(nodes, nodeOf(id))
-		}
-	})
-	return nodes
 }
 
 // Changed has a token after each change of the View. It is for one receiver.
