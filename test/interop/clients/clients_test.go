@@ -33,6 +33,7 @@ func testClient(t *testing.T, client client) {
 
 	first := join(b, client, "the first member")
 	first.expect("reading every codec", compressed)
+	expectGapsOfRepeatsToBeRead(b, first)
 	b.awaitCommits()
 
 	second := join(b, client, "the second member")
