@@ -150,6 +150,9 @@ func (c *Consume) source(ctx context.Context, r *reader) ([]kgo.Opt, error) {
 		}
 	}
 	start, err := c.startOffset(r.fromStart)
+	if err == nil && c.Partition != nil {
+		start = c.withinLog(ctx, r, start)
+	}
 	switch {
 	case c.Partition != nil:
 		return []kgo.Opt{kgo.ConsumePartitions(map[string]map[int32]kgo.Offset{c.Topic: {*c.Partition: start}})}, err
@@ -157,6 +160,22 @@ func (c *Consume) source(ctx context.Context, r *reader) ([]kgo.Opt, error) {
 		return []kgo.Opt{kgo.ConsumeStartOffset(start), kgo.ConsumeTopics(c.Topic)}, err
 	}
 	return []kgo.Opt{kgo.ConsumeStartOffset(start)}, err
+}
+
+// withinLog turns an offset beyond the log's end into that end, where kgo would read the whole log.
+func (c *Consume) withinLog(ctx context.Context, r *reader, start kgo.Offset) kgo.Offset {
+	wanted := start.EpochOffset().Offset
+	if wanted <= 0 {
+		return start
+	}
+	ctx, cancel := context.WithTimeout(ctx, defaultAPITimeout)
+	defer cancel()
+	ends, _ := r.admin.ListEndOffsets(ctx, c.Topic) // reading reports whatever is wrong
+	if end, ok := ends.Lookup(c.Topic, *c.Partition); ok && end.Err == nil && end.Offset < wanted {
+		r.notice("offset %d is beyond the end of partition %d; reading from %d", wanted, *c.Partition, end.Offset)
+		return kgo.NewOffset().At(end.Offset)
+	}
+	return start
 }
 
 // startOffset reads --offset.

@@ -91,6 +91,9 @@ func binaryJSON(s Shell) {
 	s.Equal(s.Pipe(records+"\n"+`{"value": {"t": 1.50}}`, "produce --topic json --json"), `{"produced":5,"failed":0}`+"\n")
 	s.Equal(s.OK("consume --topic json --from-beginning --max-messages 4 --json"), records)
 	s.Equal(s.OK("consume --topic json --partition 0 --offset 4 --max-messages 1"), `{"t": 1.50}`+"\n")
+	stdout, stderr, _ := s.Try("", "consume --topic json --partition 0 --offset 99 --timeout-ms 500")
+	s.Equal(stdout, "")
+	s.Contains(stderr, "offset 99 is beyond the end of partition 0; reading from 5")
 	s.Fails(`{"temperature":1}`, "produce --topic json --json", "line 1", `unknown field "temperature"`)
 }
 
