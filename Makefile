@@ -5,6 +5,7 @@ GOLANGCI_LINT_VERSION := v2.15.0
 FERRY_PEERS ?= $(CURDIR)/.cache
 GOLANGCI_LINT ?= $(FERRY_PEERS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
 PYTHON_TOOLS := $(FERRY_PEERS)/python/bin
+NODE_TOOLS := $(FERRY_PEERS)/node/node_modules/.bin
 
 # Empty where there is no C compiler or no race detector. `make test RACE=` turns it off.
 RACE ?= $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && go list -race errors >/dev/null 2>&1 && echo -race)
@@ -45,7 +46,9 @@ lint: linter
 	for module in $(MODULES); do \
 		(cd $$module && export $(GO_ENV) && go vet -tags interop,bench ./... && "$(GOLANGCI_LINT)" run ./...) || exit 1; \
 	done
-	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh python
+	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh python node
+	"$(NODE_TOOLS)/tsc" --checkJs --project broker/admin/page
+	"$(NODE_TOOLS)/biome" ci --error-on-warnings
 	"$(PYTHON_TOOLS)/ruff" check .
 	"$(PYTHON_TOOLS)/ruff" format --check --exclude '*.md' .
 	$(if $(PRODUCT_PYTHON),"$(PYTHON_TOOLS)/mypy" --strict --ignore-missing-imports $(PRODUCT_PYTHON))

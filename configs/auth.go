@@ -36,9 +36,10 @@ type User struct {
 
 // Allow is what a user may do. Whatever it omits is denied.
 type Allow struct {
-	MQTT  MQTTAllow  `mapstructure:"mqtt"`
-	Kafka KafkaAllow `mapstructure:"kafka"`
-	Admin bool       `mapstructure:"admin"`
+	MQTT    MQTTAllow  `mapstructure:"mqtt"`
+	Kafka   KafkaAllow `mapstructure:"kafka"`
+	Admin   bool       `mapstructure:"admin"`
+	Monitor bool       `mapstructure:"monitor"`
 }
 
 // MQTTAllow holds topic filters.

@@ -58,6 +58,7 @@ type draft struct {
 	guid       []byte
 	lapses     lapseSet
 	expendable bool
+	replayed   bool // by a source, so it is no sign of life
 }
 
 // arena holds what drafts refer to. Growing it leaves earlier slices valid.
@@ -87,7 +88,7 @@ func (a *arena) fill(d *draft, m *Message, arrival int64) error {
 		return fmt.Errorf("%w: %d user properties, the limit is %d", broker.ErrTooLarge, len(m.Properties), maxProperties)
 	}
 	f := fieldsOf(m)
-	d.mqttTopic = m.Topic
+	d.mqttTopic, d.replayed = m.Topic, m.Retained
 	d.record = batch.Record{Timestamp: arrival, Value: orEmpty(m.Payload)}
 	a.fillHeaders(d, m)
 	a.fillTopic(d, &f)

@@ -33,6 +33,7 @@ type Router struct {
 	created  map[string]string // topic name to its state value
 
 	unrouted unrouted
+	devices  devices
 }
 
 // New compiles routes that the configuration has validated. With none, every

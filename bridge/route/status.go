@@ -23,6 +23,7 @@ type Status struct {
 	// UnroutedTopics are the latest that no route matched, newest first.
 	UnroutedTopics []UnroutedTopic `json:"unrouted_topics"`
 	Routes         []Counts        `json:"routes"`
+	Devices        DeviceStatus    `json:"devices"`
 }
 
 // UnroutedTopic counts a topic's messages since it last entered the sample.
@@ -48,7 +49,7 @@ type Counts struct {
 
 // Status returns the counters.
 func (r *Router) Status() Status {
-	var s Status
+	s := Status{Devices: r.devices.status(r.broker.Clock().Mono())}
 	s.Unrouted, s.UnroutedTopics = r.unrouted.snapshot()
 	for _, rule := range r.table.rules {
 		c := Counts{
@@ -68,6 +69,9 @@ func (r *Router) Status() Status {
 }
 
 func (r *Router) count(drafts []draft, others []unstored) {
+	if len(drafts) > 0 {
+		r.devices.hear(drafts, r.broker.Clock().Mono())
+	}
 	for i := range drafts {
 		if d := &drafts[i]; d.rule != nil {
 			d.rule.matched.Add(1)

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"context"
 	"errors"
 	"net/http"
 
@@ -8,7 +9,8 @@ import (
 	"ferry/configs"
 )
 
-// authenticate lets only an admin past. The health check is open, since whatever restarts the gateway has no password.
+// authenticate lets an admin past, and a monitor who only looks.
+// The health check is open, since whatever restarts the gateway has no password.
 func (s *Server) authenticate(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path == healthPath {
@@ -19,17 +21,24 @@ func (s *Server) authenticate(next http.Handler) http.Handler {
 		switch {
 		case errors.Is(err, auth.ErrThrottled):
 			http.Error(w, err.Error(), http.StatusTooManyRequests)
-		case id != nil && id.Admin():
+		case id != nil && (id.Admin() || id.Monitor() && (r.Method == http.MethodGet || r.Method == http.MethodHead)):
 			s.connections.admit(connOf(r))
-			next.ServeHTTP(w, r)
+			next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), identityKey{}, id)))
 		case id == nil || id.Name() == configs.Anonymous:
 			w.Header().Set("WWW-Authenticate", `Basic realm="Ferry", charset="UTF-8"`)
-			http.Error(w, "give the name and password of a user who is an admin", http.StatusUnauthorized)
+			http.Error(w, "give the name and password of a user who is an admin or a monitor", http.StatusUnauthorized)
 		default:
 			id.Denied("http", r.URL.Path)
-			http.Error(w, "this user is not an admin; set allow.admin to true", http.StatusForbidden)
+			http.Error(w, "this user is not an admin; set allow.admin to true, or allow.monitor to let it only look", http.StatusForbidden)
 		}
 	})
+}
+
+type identityKey struct{}
+
+// identityOf returns who sent a request that authenticate has let past.
+func identityOf(r *http.Request) *auth.Identity {
+	return r.Context().Value(identityKey{}).(*auth.Identity)
 }
 
 func (s *Server) identify(r *http.Request) (*auth.Identity, error) {

@@ -1,4 +1,4 @@
-// Package admin is Ferry's HTTP interface: health, status and operator commands.
+// Package admin is Ferry's HTTP interface: health, status, the page and operator commands.
 package admin
 
 import (
@@ -11,6 +11,7 @@ import (
 	"maps"
 	"net"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -40,6 +41,7 @@ type Server struct {
 
 	mu       sync.Mutex
 	sections map[string]func() any
+	status   func(context.Context) map[string]any
 	servers  []*http.Server
 }
 
@@ -48,6 +50,9 @@ func New(log *slog.Logger, users *auth.Guard) *Server {
 	s := &Server{log: log, users: users, mux: http.NewServeMux(), sections: map[string]func() any{}}
 	s.mux.HandleFunc("GET "+healthPath, s.serveHealth)
 	s.mux.HandleFunc("GET /api/status", s.serveStatus)
+	s.mux.HandleFunc("GET /{$}", servePage)
+	s.mux.HandleFunc("GET /page/{file}", servePage)
+	s.status = func(context.Context) map[string]any { return s.Sections() }
 	return s
 }
 
@@ -56,6 +61,27 @@ func (s *Server) AddStatus(name string, section func() any) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.sections[name] = section
+}
+
+// Sections asks each part for its section of /api/status.
+func (s *Server) Sections(except ...string) map[string]any {
+	s.mu.Lock()
+	sections := maps.Clone(s.sections)
+	s.mu.Unlock()
+	status := make(map[string]any, len(sections))
+	for name, section := range sections {
+		if !slices.Contains(except, name) {
+			status[name] = section()
+		}
+	}
+	return status
+}
+
+// SetStatus has /api/status answered by a function that adds to the Sections.
+func (s *Server) SetStatus(status func(context.Context) map[string]any) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.status = status
 }
 
 // Handle adds a route, with a pattern as http.ServeMux reads it. One that changes anything must not be
@@ -114,21 +140,20 @@ func (s *Server) serveHealth(w http.ResponseWriter, _ *http.Request) {
 	_, _ = io.WriteString(w, "ok\n")
 }
 
-func (s *Server) serveStatus(w http.ResponseWriter, _ *http.Request) {
+func (s *Server) serveStatus(w http.ResponseWriter, r *http.Request) {
 	s.mu.Lock()
-	sections := maps.Clone(s.sections)
+	collect := s.status
 	s.mu.Unlock()
-	status := make(map[string]json.RawMessage, len(sections))
-	for name, section := range sections {
+	status := map[string]json.RawMessage{}
+	for name, section := range collect(r.Context()) {
 		status[name] = encodeSection(section)
 	}
-	w.Header().Set("Content-Type", "application/json")
-	_ = json.NewEncoder(w).Encode(status)
+	WriteJSON(w, status)
 }
 
 // encodeSection keeps one section that cannot be encoded from hiding all the others.
-func encodeSection(section func() any) json.RawMessage {
-	encoded, err := json.Marshal(section())
+func encodeSection(section any) json.RawMessage {
+	encoded, err := json.Marshal(section)
 	if err != nil {
 		encoded, _ = json.Marshal(map[string]string{"error": fmt.Sprint(err)})
 	}

@@ -63,6 +63,9 @@ func (id *Identity) Admin() bool {
 	return r.everything || r.Admin
 }
 
+// Monitor reports whether the user may read the status, the metrics and the page.
+func (id *Identity) Monitor() bool { return id.Admin() || id.rules().Monitor }
+
 // MayPublish reports whether the user may publish to an MQTT topic, or leave a will for it.
 func (id *Identity) MayPublish(topic []byte) bool {
 	r := id.rules()

@@ -66,6 +66,9 @@ func (s *Server) Status() Status {
 	return status
 }
 
+// Groups returns the coordinator, for those who show its groups.
+func (s *Server) Groups() *group.Coordinator { return s.groups }
+
 const warningInterval = 10 * time.Second
 
 // warnings remembers when each message was last logged.

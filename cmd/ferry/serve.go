@@ -59,9 +59,10 @@ type gateway struct {
 	guard  *auth.Guard
 	admin  *admin.Server
 
-	routes *route.Router // see router
-	bound  boundAddresses
-	stops  []func()
+	catalog *admin.Catalog
+	routes  *route.Router // see router
+	bound   boundAddresses
+	stops   []func()
 }
 
 // start starts each part in turn. The context ends when the gateway begins to stop.

@@ -3,50 +3,40 @@ package main
 import (
 	"context"
 	"os"
+	"sync"
 	"time"
 
-	"github.com/shirou/gopsutil/v3/process"
+	"ferry/broker/admin"
+	"ferry/internal/monitor"
 )
 
-// processStatus is the "process" section of /api/status.
-type processStatus struct {
-	Version          string              `json:"version"`
-	Node             string              `json:"node"`
-	PID              int                 `json:"pid"`
-	UptimeSeconds    int64               `json:"uptime_seconds"`
-	Listeners        map[string][]string `json:"listeners"`
-	MemoryBytes      int64               `json:"memory_bytes"` // resident; 0 where the system does not tell
-	MemoryLimitBytes int64               `json:"memory_limit_bytes"`
-}
-
-func (g *gateway) startAdmin(context.Context) error {
+func (g *gateway) startAdmin(ctx context.Context) error {
+	g.catalog = admin.NewCatalog(g.broker)
 	listeners, err := g.listen("http.listen", g.config.HTTP.Listen)
-	if err != nil {
+	if err != nil || len(listeners) == 0 {
 		return err
 	}
 	started := time.Now()
 	g.admin.AddStatus("process", func() any {
-		return processStatus{
+		return monitor.Process{
 			Version:          buildVersion(),
 			Node:             g.config.Node.Name,
 			PID:              os.Getpid(),
 			UptimeSeconds:    int64(time.Since(started).Seconds()),
 			Listeners:        g.bound.all(),
-			MemoryBytes:      residentBytes(),
+			MemoryBytes:      admin.ResidentBytes(),
 			MemoryLimitBytes: int64(g.config.MemoryLimit),
+			CPUSeconds:       admin.CPUTime().Seconds(),
 		}
 	})
+	g.admin.AddCatalog(g.catalog)
+	watcher := monitor.New(g.broker, g.admin, g.catalog)
+	var sampling sync.WaitGroup
+	sampling.Go(func() { watcher.Run(ctx) })
+	g.onStop(sampling.Wait)
 	for _, listener := range listeners {
 		g.admin.Serve(listener)
 	}
 	g.onStop(g.admin.Close)
 	return nil
-}
-
-func residentBytes() int64 {
-	memory, err := (&process.Process{Pid: int32(os.Getpid())}).MemoryInfo()
-	if err != nil {
-		return 0
-	}
-	return int64(memory.RSS)
 }

@@ -33,6 +33,7 @@ func (g *gateway) startKafka(context.Context) error {
 			return fmt.Errorf("kafka.listen: %w", err)
 		}
 	}
+	g.catalog.SetGroups(server.Groups())
 	g.admin.AddStatus("kafka", func() any { return server.Status() })
 	return nil
 }

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"ferry/configs"
+	"ferry/internal/monitor"
 	harness "ferry/test/gateway"
 	"ferry/test/peers"
 )
@@ -98,7 +99,7 @@ func TestServeOutlivesSIGHUPAndStopsCleanly(t *testing.T) {
 		}
 		defer silent.Close()
 		_, output := runHere(t, "status", "--url", s.http, "--json")
-		var status struct{ Process processStatus }
+		var status struct{ Process monitor.Process }
 		if err := json.Unmarshal([]byte(output), &status); err != nil || status.Process.PID != s.Pid() {
 			t.Fatalf("%v: %s", err, output)
 		}

@@ -4,60 +4,113 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"strconv"
 	"time"
 	"unicode/utf16"
 
 	"github.com/spf13/cobra"
+
+	"ferry/broker/admin"
+	"ferry/internal/monitor"
 )
 
 const statusTimeout = 10 * time.Second
 
+// statusUnwell is the exit status for errUnwell, which needs no message: the output has the findings.
+const statusUnwell = 2
+
+var errUnwell = errors.New("the gateway is not well")
+
+type statusCommand struct {
+	gateway                gatewayClient
+	asJSON, topics, strict bool
+}
+
 func newStatusCommand() *cobra.Command {
-	var gateway gatewayClient
-	var asJSON bool
+	var c statusCommand
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show a running gateway's backlog, links and disk",
-		Long: `Show a running gateway's backlog, links, disk and memory, and what it has
-dropped, refused, left unrouted or deduplicated since it started.`,
+		Short: "Show whether a running gateway is well: flow, backlog, links and disk",
+		Long: `Show whether readings flow, what waits and for how long, why a link is down,
+when the disk will be full, which devices have gone quiet, and what was
+dropped, refused, left unrouted or deduplicated.
+
+The exit status is 0 if all is well or there are only warnings, 2 if there is
+a problem, and 1 if the gateway could not be asked.`,
 		Example: `  ferry status
-  ferry status --url gw-7.local:8090
-  ferry status --json | jq '.mirrors[].backlog'`,
+  ferry status --url gw-7.local:8090 --topics
+  ferry status --strict >/dev/null || echo "look at the gateway"
+  ferry status --json | jq '.outlook.mirrors[].oldest_seconds'`,
 		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			ctx, cancel := context.WithTimeout(cmd.Context(), statusTimeout)
-			defer cancel()
-			body, err := gateway.call(ctx, http.MethodGet, "/api/status")
-			if err != nil {
-				return err
-			}
-			var status statusReport
-			if err := json.Unmarshal(body, &status); status.Process.Version == "" || err != nil && !asJSON {
-				return fmt.Errorf("%q did not answer with a status that this Ferry can read; give the gateway's http.listen address with --url", gateway.shown())
-			}
-			if asJSON {
-				return writeStatusJSON(cmd.OutOrStdout(), body)
-			}
-			_, err = io.WriteString(cmd.OutOrStdout(), status.text())
-			return err
-		},
+		RunE: func(cmd *cobra.Command, _ []string) error { return c.run(cmd.Context(), cmd.OutOrStdout()) },
 	}
-	gateway.addFlags(cmd.Flags())
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print every figure, as JSON")
+	c.gateway.addFlags(cmd.Flags())
+	cmd.Flags().BoolVar(&c.asJSON, "json", false, "print every figure, as JSON")
+	cmd.Flags().BoolVar(&c.topics, "topics", false, "add each topic's partitions and the groups' lag")
+	cmd.Flags().BoolVar(&c.strict, "strict", false, "exit with 2 for a warning too")
 	return cmd
 }
 
-// writeStatusJSON also escapes the characters that JSON allows but a terminal may act on.
-func writeStatusJSON(out io.Writer, body []byte) error {
-	var indented, escaped bytes.Buffer
-	if err := json.Indent(&indented, bytes.TrimSpace(body), "", "  "); err != nil {
+func (c *statusCommand) run(ctx context.Context, out io.Writer) error {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	var status statusReport
+	var topics admin.Topics
+	sections, err := c.get(ctx, "/api/status", &status)
+	if err != nil {
 		return err
 	}
-	for _, r := range indented.String() + "\n" {
+	if status.Health.State == "" {
+		return c.unreadable()
+	}
+	if c.topics {
+		more, err := c.get(ctx, "/api/topics", &topics)
+		if err != nil {
+			return err
+		}
+		maps.Copy(sections, more)
+	}
+	if c.asJSON {
+		err = writeStatusJSON(out, sections)
+	} else {
+		s := newScreen(out)
+		if s.showStatus(&status); c.topics {
+			s.showTopics(topics)
+		}
+		_, err = io.WriteString(out, s.String())
+	}
+	if state := status.Health.State; err == nil && state != monitor.OK && (c.strict || state != monitor.Warning) {
+		return errUnwell
+	}
+	return err
+}
+
+// get decodes an answer, and also returns it whole.
+func (c *statusCommand) get(ctx context.Context, path string, into any) (sections map[string]json.RawMessage, err error) {
+	body, err := c.gateway.call(ctx, http.MethodGet, path)
+	if err == nil && (json.Unmarshal(body, into) != nil || json.Unmarshal(body, &sections) != nil) {
+		err = c.unreadable()
+	}
+	return sections, err
+}
+
+func (c *statusCommand) unreadable() error {
+	return fmt.Errorf("%q did not answer with a status that this Ferry can read; give the gateway's http.listen address with --url", c.gateway.shown())
+}
+
+// writeStatusJSON also escapes the characters that JSON allows but a terminal may act on.
+func writeStatusJSON(out io.Writer, sections map[string]json.RawMessage) error {
+	indented, err := json.MarshalIndent(sections, "", "  ")
+	if err != nil {
+		return err
+	}
+	var escaped bytes.Buffer
+	for _, r := range string(indented) + "\n" {
 		if r == '\n' || strconv.IsPrint(r) {
 			escaped.WriteRune(r)
 			continue
@@ -66,6 +119,6 @@ func writeStatusJSON(out io.Writer, body []byte) error {
 			fmt.Fprintf(&escaped, `\u%04x`, unit)
 		}
 	}
-	_, err := escaped.WriteTo(out)
+	_, err = escaped.WriteTo(out)
 	return err
 }

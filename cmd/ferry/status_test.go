@@ -43,15 +43,31 @@ func TestStatusShowsWhatHappenedToEachMessage(t *testing.T) {
 			t.Fatal(err)
 		}
 	}
+	var status int
 	var output string
 	s.Await(t, "the link to show as down", func() error {
-		if _, output = runHere(t, "status", "--url", "tcp://"+s.http+"/"); !strings.Contains(output, "upstream: down") {
+		if status, output = runHere(t, "status", "--url", "tcp://"+s.http+"/", "--topics"); !strings.Contains(output, "upstream: down") {
 			return errors.New(output)
 		}
 		return nil
 	})
-	expectText(t, output, "gw-7", "1 connection on tcp://"+mqttAddress, "plant: down", "backlog 2,", "limit 1.0 GiB", "of 64.0 MiB",
-		"Stored        2 records", "Deduplicated  1 by GUID", "Dropped       none", "1 matched no route", `1 on "stray"`)
+	if status != statusUnwell {
+		t.Errorf("the exit status is %d", status)
+	}
+	expectText(t, output, "gw-7: 2 problems", "PROBLEM       mirror upstream is down: ", "1 connection on tcp://"+mqttAddress, "plant: down",
+		"Backlog       2 records", "the oldest ", "not draining", "1 heard, none quiet", "limit 1.0 GiB", "of 64.0 MiB", "% of one core",
+		"Stored        2 records", "Deduplicated  1 by GUID", "Dropped       none", "1 matched no route", `1 on "stray"`, "ferry-mirror-upstream=2")
+}
+
+func TestStatusTellsAScriptWhetherAllIsWell(t *testing.T) {
+	for state, want := range map[string][2]int{"ok": {0, 0}, "warning": {0, 2}, "problem": {2, 2}} {
+		url := serveText(t, http.StatusOK, `{"health": {"state": "`+state+`"}}`)
+		usual, _ := runHere(t, "status", "--url", url)
+		strict, output := runHere(t, "status", "--url", url, "--strict", "--json")
+		if [2]int{usual, strict} != want || !json.Valid([]byte(output)) {
+			t.Errorf("%s: %d, and %d when strict: %s", state, usual, strict, output)
+		}
+	}
 }
 
 func serveText(t *testing.T, code int, body string) string {
@@ -66,11 +82,11 @@ func serveText(t *testing.T, code int, body string) string {
 func TestStatusKeepsTextFromActingOnTheTerminal(t *testing.T) {
 	const hostile = "温\x1b[2J\u009b\u202e\nDisk\U000e0001"
 	quoted, _ := json.Marshal(hostile)
-	url := serveText(t, http.StatusOK, strings.ReplaceAll(`{"process": {"version": "1", "node": X},
-		"broker": {"dropped": {X: 7}, "storage": {"fault": X, "full": true}}, "mirrors": [{"reason": X}],
-		"sources": [{"error": X}], "routes": {"unrouted_topics": [{"topic": X}]}}`, "X", string(quoted)))
-	_, plain := runHere(t, "status", "--url", url)
-	expectText(t, plain, `FAILING: 温\x1b[2J\u009b\u202e\nDisk`, "FULL", "7 in ferry-gaps")
+	url := serveText(t, http.StatusOK, strings.ReplaceAll(`{"process": {"node": X}, "health": {"state": "ok", "text": X, "findings": [{"state": X, "text": X}]},
+		"answers": [{"group": X, "label": X, "text": X, "details": [X]}],
+		"topics": [{"name": X, "partitions": [{}], "groups": [{"group": X, "partition_lags": [7]}]}]}`, "X", string(quoted)))
+	_, plain := runHere(t, "status", "--url", url, "--topics")
+	expectText(t, plain, `温\x1b[2J\u009b\u202e\nDisk\U000e0001=7`)
 	_, encoded := runHere(t, "status", "--url", url, "--json")
 	var decoded statusReport
 	if err := json.Unmarshal([]byte(encoded), &decoded); err != nil || decoded.Process.Node != hostile {

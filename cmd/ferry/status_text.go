@@ -2,220 +2,103 @@ package main
 
 import (
 	"fmt"
-	"maps"
-	"slices"
+	"io"
+	"os"
 	"strconv"
 	"strings"
-	"time"
+	"text/tabwriter"
 
-	"ferry/bridge/mirror"
-	"ferry/bridge/mqtt"
-	"ferry/bridge/route"
-	"ferry/bridge/source"
-	"ferry/broker"
-	"ferry/broker/kafka"
+	"golang.org/x/term"
+
+	"ferry/broker/admin"
+	"ferry/internal/monitor"
 )
 
-// shownOfEach bounds each list of topics or incidents; --json has them all.
-const shownOfEach = 5
-
-// statusReport is /api/status. The section of a part that is turned off is missing, and reads as zero.
+// statusReport is what the terminal shows of /api/status.
 type statusReport struct {
-	Process processStatus   `json:"process"`
-	Broker  broker.Status   `json:"broker"`
-	Kafka   kafka.Status    `json:"kafka"`
-	MQTT    mqtt.Status     `json:"mqtt"`
-	Routes  route.Status    `json:"routes"`
-	Sources []source.Status `json:"sources"`
-	Mirrors []mirror.Status `json:"mirrors"`
+	Process monitor.Process `json:"process"`
+	monitor.Summary
 }
 
-// statusPage is labelled lines of text.
-type statusPage struct{ strings.Builder }
+// screen collects lines in which nothing that came from the gateway can act on the terminal.
+type screen struct {
+	strings.Builder
+	colour bool
+}
 
-// line adds one line, in which nothing that a device or another broker chose can act on the terminal.
-func (p *statusPage) line(label, format string, args ...any) {
-	fmt.Fprintf(p, "%-13s ", label)
-	for _, r := range fmt.Sprintf(format, args...) {
-		if strconv.IsPrint(r) {
-			p.WriteRune(r)
-		} else {
-			p.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+func newScreen(out io.Writer) *screen {
+	file, ok := out.(*os.File)
+	return &screen{colour: ok && term.IsTerminal(int(file.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"}
+}
+
+// Styles are ANSI's numbers.
+const (
+	plain = ""
+	bold  = "1"
+	faint = "2"
+	green = "1;32"
+)
+
+var stateStyles = map[string]string{monitor.Warning: "1;33", monitor.Problem: "1;31"}
+
+func (s *screen) styled(style, text string) string {
+	if text = monitor.Printable(text); !s.colour || style == plain {
+		return text
+	}
+	return "\x1b[" + style + "m" + text + "\x1b[0m"
+}
+
+func (s *screen) line(labelStyle, label, style, text string) {
+	fmt.Fprintln(s, s.styled(labelStyle, fmt.Sprintf("%-15s", label)), s.styled(style, text))
+}
+
+func (s *screen) showStatus(status *statusReport) {
+	verdict := stateStyles[status.Health.State]
+	if verdict == plain {
+		verdict = green
+	}
+	fmt.Fprintf(s, "%s: %s\n", s.styled(bold, status.Process.Node), s.styled(verdict, status.Health.Text))
+	for _, f := range status.Health.Findings {
+		s.line(stateStyles[f.State], "  "+strings.ToUpper(f.State), plain, f.Text)
+	}
+	var group string
+	for _, a := range status.Answers {
+		if a.Group != group {
+			group = a.Group
+			fmt.Fprintf(s, "\n%s\n", s.styled(bold, group))
 		}
-	}
-	p.WriteByte('\n')
-}
-
-// details adds the first few of some remarks under the last line.
-func (p *statusPage) details(remarks []string) {
-	for _, remark := range remarks[:min(len(remarks), shownOfEach)] {
-		p.line("", "%s", remark)
-	}
-	if more := len(remarks) - shownOfEach; more > 0 {
-		p.line("", "and %d more; see --json", more)
-	}
-}
-
-// tally is a count with its cause.
-type tally struct {
-	count int64
-	cause string
-}
-
-// causes adds a line with those of the counts that are not zero.
-func (p *statusPage) causes(label string, tallies ...tally) {
-	var parts []string
-	for _, t := range tallies {
-		if t.count != 0 {
-			parts = append(parts, fmt.Sprintf("%d %s", t.count, t.cause))
-		}
-	}
-	if parts == nil {
-		parts = []string{"none"}
-	}
-	p.line(label, "%s", strings.Join(parts, ", "))
-}
-
-func (s *statusReport) text() string {
-	var p statusPage
-	p.line("Gateway", "%s, Ferry %s, up %v", s.Process.Node, s.Process.Version, wholeSeconds(float64(s.Process.UptimeSeconds)))
-	s.writeListeners(&p)
-	for _, src := range s.Sources {
-		writeSourceStatus(&p, src)
-	}
-	for _, m := range s.Mirrors {
-		writeMirrorStatus(&p, m)
-	}
-	if len(s.Mirrors) == 0 {
-		p.line("Mirror", "none")
-	}
-	s.writeDisk(&p)
-	p.line("Memory", "%s of %s", roundedSize(s.Process.MemoryBytes), roundedSize(s.Process.MemoryLimitBytes))
-	p.WriteString("\nSince the start\n")
-	p.line("Stored", "%s", counted(s.Broker.Records, "record"))
-	s.writeNotStored(&p)
-	return p.String()
-}
-
-func (s *statusReport) writeListeners(p *statusPage) {
-	for _, protocol := range []struct {
-		name        string
-		connections int
-	}{{"MQTT", s.MQTT.Connections}, {"Kafka", s.Kafka.Connections}} {
-		if urls := s.Process.Listeners[strings.ToLower(protocol.name)]; len(urls) > 0 {
-			p.line(protocol.name, "%s on %s", counted(protocol.connections, "connection"), strings.Join(urls, ", "))
-		} else {
-			p.line(protocol.name, "off")
+		s.line(plain, "  "+a.Label, stateStyles[a.State], a.Text)
+		for _, detail := range a.Details {
+			s.line(plain, "", faint, detail)
 		}
 	}
 }
 
-func writeSourceStatus(p *statusPage, s source.Status) {
-	link := "down"
-	if s.Connected {
-		link = "up"
-	}
-	p.line("Source", "%s: %s, %d received from %s", s.Name, link, s.Received, s.URL)
-	var remarks []string
-	if s.Error != "" {
-		remarks = append(remarks, s.Error)
-	}
-	if s.Held != "" {
-		remarks = append(remarks, "held back: "+s.Held)
-	}
-	if s.SessionsLost > 0 {
-		remarks = append(remarks, "the broker lost Ferry's session, with what it held, "+counted(s.SessionsLost, "time"))
-	}
-	for _, filter := range s.RefusedFilters {
-		remarks = append(remarks, fmt.Sprintf("the broker refuses the filter %q", filter))
-	}
-	p.details(remarks)
-}
-
-func writeMirrorStatus(p *statusPage, m mirror.Status) {
-	link := m.Link
-	if m.DownSeconds > 0 {
-		link += fmt.Sprintf(" for %v", wholeSeconds(m.DownSeconds))
-	}
-	p.line("Mirror", "%s: %s, backlog %d, %d delivered in %s", m.Name, link, m.Backlog, m.Records, roundedSize(m.BytesSent))
-	var remarks []string
-	if m.Reason != "" {
-		remarks = append(remarks, m.Reason)
-	}
-	if m.Budget != nil {
-		remarks = append(remarks, fmt.Sprintf("%s left of the daily budget, renewed in %v", roundedSize(m.Budget.Left), wholeSeconds(m.Budget.RenewedInSeconds)))
-	}
-	if m.GuaranteeReason != "" {
-		remarks = append(remarks, m.Guarantee+": "+m.GuaranteeReason)
-	}
-	if m.PossibleDuplicates > 0 {
-		remarks = append(remarks, counted(m.PossibleDuplicates, "record")+" may be upstream twice")
-	}
-	for _, t := range m.Topics {
-		if t.Problem != "" {
-			remarks = append(remarks, fmt.Sprintf("topic %s, backlog %d: %s", t.Name, t.Backlog, t.Problem))
+// showTopics has a row for each partition, with the lag of each group that has committed there.
+func (s *screen) showTopics(all admin.Topics) {
+	s.WriteByte('\n')
+	table := tabwriter.NewWriter(s, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "TOPIC\tPARTITION\tSTART\tEND\tSIZE\tLAG")
+	for _, t := range all.Topics {
+		for i, p := range t.Partitions {
+			fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%s\t%s\n", monitor.Printable(t.Name), i, p.Start, p.End, monitor.Size(p.Bytes), lags(t, i))
 		}
 	}
-	p.details(remarks)
+	_ = table.Flush() // a builder takes everything
+	if all.OmittedReaders > 0 {
+		fmt.Fprintln(s, "Some groups are left out; 'ferry groups' has them all.")
+	}
 }
 
-func (s *statusReport) writeDisk(p *statusPage) {
-	disk := s.Broker.Storage
-	p.line("Disk", "%s of records in %s, room for %s more; limit %s",
-		roundedSize(disk.LogBytes), counted(s.Broker.Topics, "topic"), roundedSize(disk.RoomBytes), roundedSize(disk.MaxBytes))
-	var remarks []string
-	if disk.Fault != "" {
-		remarks = append(remarks, "FAILING: "+disk.Fault)
+func lags(t admin.Topic, partition int) string {
+	var all []string
+	for _, r := range t.Readers {
+		if partition < len(r.Lags) && r.Lags[partition] >= 0 {
+			all = append(all, monitor.Printable(r.Group)+"="+strconv.FormatInt(r.Lags[partition], 10))
+		}
 	}
-	if disk.Full {
-		remarks = append(remarks, "FULL: new records are refused")
+	if all == nil {
+		return "-"
 	}
-	if disk.StateLost {
-		remarks = append(remarks, "the state folder was lost, with group offsets, sessions and retained messages")
-	}
-	p.details(append(remarks, disk.Incidents...))
-}
-
-func (s *statusReport) writeNotStored(p *statusPage) {
-	var retained, oversized, deadLetters int64
-	for _, src := range s.Sources {
-		retained += src.RetainedRepeats
-		oversized += src.Skipped
-	}
-	for _, m := range s.Mirrors {
-		deadLetters += m.DeadLetters
-	}
-	p.causes("Deduplicated", tally{s.Broker.Repeats, "by GUID"}, tally{s.Broker.Resends, "by producer sequence"}, tally{retained, "retained replays"})
-	p.causes("Refused", tally{s.Broker.RefusedFull, "attempts while full"}, tally{s.Broker.RefusedFault, "attempts while the disk failed"},
-		tally{s.MQTT.Refused, "MQTT messages"}, tally{s.Kafka.RefusedBatches, "Kafka batches"},
-		tally{s.MQTT.RefusedConnections + s.Kafka.RefusedConnections, "connections"})
-
-	dropped := []tally{
-		{s.MQTT.NotStored, "QoS 0 messages or wills"}, {oversized, "skipped at a source"},
-		{deadLetters, "set aside in " + broker.TopicDeadLetters}, {s.MQTT.NotDelivered, "missed by MQTT subscribers"},
-	}
-	for _, reason := range slices.Sorted(maps.Keys(s.Broker.Dropped)) {
-		dropped = append(dropped, tally{s.Broker.Dropped[reason], "in " + broker.TopicGaps + " as " + reason})
-	}
-	p.causes("Dropped", dropped...)
-
-	p.causes("Unrouted", tally{s.Routes.Unrouted, "matched no route"}, tally{s.Routes.Excluded, "excluded"})
-	var topics []string
-	for _, t := range s.Routes.UnroutedTopics {
-		topics = append(topics, fmt.Sprintf("%d on %q", t.Messages, t.Topic))
-	}
-	p.details(topics)
-}
-
-func wholeSeconds(seconds float64) time.Duration { return time.Duration(seconds) * time.Second }
-
-func roundedSize(bytes int64) string {
-	if bytes < 1<<10 {
-		return fmt.Sprintf("%d B", bytes)
-	}
-	size, units := float64(bytes)/1024, []string{"KiB", "MiB", "GiB", "TiB"}
-	for size >= 1024 && len(units) > 1 {
-		size, units = size/1024, units[1:]
-	}
-	return fmt.Sprintf("%.1f %s", size, units[0])
+	return strings.Join(all, " ")
 }

@@ -1,54 +1,61 @@
 // Drives kafkajs. drivers_test.go describes the commands.
-const fs = require('node:fs')
-const { Kafka, CompressionCodecs, CompressionTypes, Partitioners, logLevel } = require('kafkajs')
-const lz4 = require('lz4-napi')
-const zstd = require('@bokuweb/zstd-wasm')
+const fs = require("node:fs");
+const { Kafka, CompressionCodecs, CompressionTypes, Partitioners, logLevel } = require("kafkajs");
+const lz4 = require("lz4-napi");
+const zstd = require("@bokuweb/zstd-wasm");
 
 // Only gzip is built in. The others are plugged in, as its manual describes.
-CompressionCodecs[CompressionTypes.Snappy] = require('kafkajs-snappy')
+CompressionCodecs[CompressionTypes.Snappy] = require("kafkajs-snappy");
 CompressionCodecs[CompressionTypes.LZ4] = () => ({
   compress: (encoder) => lz4.compressFrame(encoder.buffer),
   decompress: (buffer) => lz4.decompressFrame(buffer),
-})
+});
 CompressionCodecs[CompressionTypes.ZSTD] = () => ({
   compress: async (encoder) => Buffer.from(zstd.compress(encoder.buffer, 3)),
   decompress: async (buffer) => Buffer.from(zstd.decompress(buffer)),
-})
-const codecs = ['none', 'gzip', 'snappy', 'lz4', 'zstd'] // by their number in the protocol
+});
+const codecs = ["none", "gzip", "snappy", "lz4", "zstd"]; // by their number in the protocol
 
 async function produce(kafka, topic) {
-  const lines = fs.readFileSync(0, 'utf8').trim().split('\n').map((line) => line.split(' '))
-  const producer = kafka.producer({ createPartitioner: Partitioners.DefaultPartitioner })
-  await producer.connect()
+  const lines = fs
+    .readFileSync(0, "utf8")
+    .trim()
+    .split("\n")
+    .map((line) => line.split(" "));
+  const producer = kafka.producer({ createPartitioner: Partitioners.DefaultPartitioner });
+  await producer.connect();
   for (const [compression, name] of codecs.entries()) {
-    const messages = lines.filter(([codec]) => codec === name).map(([, key, value]) => ({ key, value }))
-    if (messages.length > 0) await producer.send({ topic, compression, messages })
+    const messages = lines.filter(([codec]) => codec === name).map(([, key, value]) => ({ key, value }));
+    if (messages.length > 0) await producer.send({ topic, compression, messages });
   }
-  await producer.disconnect()
+  await producer.disconnect();
 }
 
 async function consume(kafka, topic, groupId) {
-  const consumer = kafka.consumer({ groupId, sessionTimeout: 6000, heartbeatInterval: 500, maxWaitTimeInMs: 500 })
-  await consumer.connect()
-  await consumer.subscribe({ topic, fromBeginning: true })
+  const consumer = kafka.consumer({ groupId, sessionTimeout: 6000, heartbeatInterval: 500, maxWaitTimeInMs: 500 });
+  await consumer.connect();
+  await consumer.subscribe({ topic, fromBeginning: true });
   await consumer.run({
     eachMessage: async ({ partition, message }) => {
-      console.log(`${partition} ${message.offset} ${message.key} ${message.value}`)
+      console.log(`${partition} ${message.offset} ${message.key} ${message.value}`);
     },
-  })
+  });
 }
 
-const [command, broker, ...args] = process.argv.slice(2)
-const { CA_FILE, SASL_MECHANISM, SASL_USERNAME, SASL_PASSWORD } = process.env
+const [command, broker, ...args] = process.argv.slice(2);
+const { CA_FILE, SASL_MECHANISM, SASL_USERNAME, SASL_PASSWORD } = process.env;
 const login = SASL_MECHANISM && {
   ssl: { ca: fs.readFileSync(CA_FILE) },
   sasl: { mechanism: SASL_MECHANISM.toLowerCase(), username: SASL_USERNAME, password: SASL_PASSWORD },
-}
+};
 const kafka = new Kafka({
   ...login,
   brokers: [broker],
   connectionTimeout: 30000,
   logLevel: logLevel.WARN,
-  logCreator: () => ({ log }) => console.error(JSON.stringify(log)),
-})
-zstd.init().then(() => ({ produce, consume })[command](kafka, ...args))
+  logCreator:
+    () =>
+    ({ log }) =>
+      console.error(JSON.stringify(log)),
+});
+zstd.init().then(() => ({ produce, consume })[command](kafka, ...args));

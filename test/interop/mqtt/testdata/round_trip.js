@@ -1,24 +1,24 @@
 // Publishes at each QoS with MQTT.js, and prints what the subscription brings back.
 // Usage: round_trip.js URL LEVEL TOPIC
-const { once } = require('node:events')
-const mqtt = require('mqtt')
+const { once } = require("node:events");
+const mqtt = require("mqtt");
 
-async function main (url, level, topic) {
-  const client = await mqtt.connectAsync(url.replace('tcp:', 'mqtt:'), {
+async function main(url, level, topic) {
+  const client = await mqtt.connectAsync(url.replace("tcp:", "mqtt:"), {
     protocolVersion: level,
-    protocolId: level === 3 ? 'MQIsdp' : 'MQTT',
-    reconnectPeriod: 0
-  })
-  await client.subscribeAsync(topic, { qos: 2 })
-  const properties = level === 5 ? { userProperties: { unit: 'bar' } } : undefined
+    protocolId: level === 3 ? "MQIsdp" : "MQTT",
+    reconnectPeriod: 0,
+  });
+  await client.subscribeAsync(topic, { qos: 2 });
+  const properties = level === 5 ? { userProperties: { unit: "bar" } } : undefined;
   for (const qos of [0, 1, 2]) {
-    const arrival = once(client, 'message')
-    await client.publishAsync(topic, `reading-${qos}`, { qos, properties })
-    const [, payload, packet] = await arrival
-    const pairs = Object.entries(packet.properties?.userProperties ?? {}).map((pair) => pair.join(':'))
-    console.log([packet.qos, payload, ...pairs].join(' '))
+    const arrival = once(client, "message");
+    await client.publishAsync(topic, `reading-${qos}`, { qos, properties });
+    const [, payload, packet] = await arrival;
+    const pairs = Object.entries(packet.properties?.userProperties ?? {}).map((pair) => pair.join(":"));
+    console.log([packet.qos, payload, ...pairs].join(" "));
   }
-  await client.endAsync()
+  await client.endAsync();
 }
 
-main(process.argv[2], Number(process.argv[3]), process.argv[4])
+main(process.argv[2], Number(process.argv[3]), process.argv[4]);

@@ -1,0 +1,195 @@
+package admin
+
+import (
+	"encoding/json"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"ferry/broker"
+	"ferry/broker/auth"
+	"ferry/broker/brokertest"
+	"ferry/broker/group"
+	"ferry/configs"
+	"ferry/storage/batch"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+type site struct {
+	*Server
+	t       *testing.T
+	b       *brokertest.Broker
+	catalog *Catalog
+}
+
+func newSite(t *testing.T, users *auth.Guard) *site {
+	b := brokertest.New(t, func(o *broker.Options) {
+		o.ManualUpkeep = true
+		o.Topics = []broker.TopicSpec{
+			{Name: "t", Partitions: 2},
+			{Name: "keyed", Partitions: 1, Settings: map[string]string{"cleanup.policy": "compact"}},
+		}
+	})
+	s := &site{Server: New(slog.New(slog.DiscardHandler), users), t: t, b: b, catalog: NewCatalog(b.Broker)}
+	s.AddCatalog(s.catalog)
+	return s
+}
+
+func (s *site) store(topic string, partition int32, r batch.Record) {
+	commit, err := s.b.Append(s.t.Context(), []broker.Message{{Partition: s.b.Topic(topic).Partition(partition), Record: r}})
+	must(s.t, err)
+	commit.Hurry(1)
+	must(s.t, commit.Wait(s.t.Context()))
+}
+
+func (s *site) ask(user, method, path string) *httptest.ResponseRecorder {
+	answer, request := httptest.NewRecorder(), httptest.NewRequestWithContext(s.t.Context(), method, path, nil)
+	if user != "" {
+		request.SetBasicAuth(user, "secret")
+	}
+	s.authenticate(s.mux).ServeHTTP(answer, request)
+	return answer
+}
+
+func (s *site) records(path string) []record {
+	s.t.Helper()
+	var answer struct{ Records []record }
+	must(s.t, json.Unmarshal(s.ask("", "GET", path).Body.Bytes(), &answer))
+	return answer.Records
+}
+
+func (s *site) expectValues(path, want string) {
+	s.t.Helper()
+	var values []string
+	for _, r := range s.records(path) {
+		values = append(values, r.Value.Text)
+	}
+	if got := strings.Join(values, " "); got != want {
+		s.t.Errorf("%s: got %q, want %q", path, got, want)
+	}
+}
+
+func TestLatestRecordsComeNewestFirstAndInEachPartitionsOrder(t *testing.T) {
+	s := newSite(t, auth.Open())
+	s.expectValues("/api/topics/t/records", "")
+	for i, timestamp := range []int64{10, 20, 30, 40, 25, 60} { // the clock steps back for one
+		s.store("t", int32(i%2), batch.Record{Timestamp: timestamp, Value: fmt.Append(nil, i)})
+	}
+	s.expectValues("/api/topics/t/records?limit=5", "5 3 4 2 1")
+	s.expectValues("/api/topics/t/records?partition=0&limit=2", "4 2")
+	must(t, s.b.Topic("t").Partition(0).DeleteRecords(t.Context(), 2))
+	s.expectValues("/api/topics/t/records?partition=0", "4")
+
+	for path, want := range map[string]int{
+		"t/records?limit=0": 400, "t/records?limit=51": 400, "t/records?limit=x": 400, "t/records?partition=2": 400,
+		"t/records?partition=-1": 400, "none/records": 404, "..%2Ft/records": 404,
+	} {
+		if answer := s.ask("", "GET", "/api/topics/"+path); answer.Code != want {
+			t.Errorf("%s: %d %s", path, answer.Code, answer.Body)
+		}
+	}
+}
+
+func TestLatestRecordsAreFoundBehindWhatCompactionRemoved(t *testing.T) {
+	s := newSite(t, auth.Open())
+	s.store("keyed", 0, batch.Record{Key: []byte("rare"), Value: []byte("first")})
+	for i := range 300 {
+		s.store("keyed", 0, batch.Record{Key: []byte("busy"), Value: fmt.Append(nil, i)})
+	}
+	for round := 0; len(s.records("/api/topics/keyed/records")) > 2 && round < 5; round++ {
+		s.b.Clock.Advance(8 * 24 * time.Hour)
+		must(t, s.b.Upkeep(t.Context()))
+	}
+	s.expectValues("/api/topics/keyed/records?limit=3", "299 first")
+}
+
+func TestRecordsAreShownInPartAndBinaryAsHex(t *testing.T) {
+	s := newSite(t, auth.Open())
+	headers := slices.Repeat([]batch.Header{{Key: []byte("h")}}, 40)
+	s.store("t", 0, batch.Record{Key: []byte{0, 0xff}, Value: []byte(strings.Repeat("温", 100_000)), Headers: headers})
+	r := s.records("/api/topics/t/records")[0]
+	if *r.Key != (excerpt{Text: "00ff", Hex: true, Bytes: 2}) || *r.Value != (excerpt{Text: strings.Repeat("温", 342), Cut: true, Bytes: 300_000}) {
+		t.Errorf("key %+v, value %+v", r.Key, r.Value)
+	}
+	if len(r.Headers) != maxHeaders || r.Headers[0].Value != nil || r.OmittedHeaders != 41-maxHeaders {
+		t.Errorf("headers %+v, %d omitted", r.Headers, r.OmittedHeaders)
+	}
+}
+
+func TestAMonitorOnlyLooksAndRecordsNeedTheRightToRead(t *testing.T) {
+	reads := configs.KafkaAllow{Read: []string{"t*"}}
+	users, err := auth.New(configs.Auth{Users: []configs.User{
+		{Name: "root", Password: "secret"},
+		{Name: "admin", Password: "secret", Allow: &configs.Allow{Admin: true}},
+		{Name: "monitor", Password: "secret", Allow: &configs.Allow{Monitor: true, Kafka: reads}},
+		{Name: "reader", Password: "secret", Allow: &configs.Allow{Kafka: reads}},
+	}}, configs.TLS{}, slog.New(slog.DiscardHandler))
+	must(t, err)
+	s := newSite(t, users)
+	s.Handle("POST /api/command", http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+	requests := [][2]string{{"GET", "/"}, {"GET", "/api/topics"}, {"GET", "/api/topics/t/records"}, {"GET", "/api/topics/keyed/records"}, {"POST", "/api/command"}}
+	for user, want := range map[string][]int{
+		"root":    {200, 200, 200, 200, 200},
+		"admin":   {200, 200, 403, 403, 200},
+		"monitor": {200, 200, 200, 403, 403},
+		"reader":  {403, 403, 403, 403, 403},
+		"":        {401, 401, 401, 401, 401},
+	} {
+		for i, request := range requests {
+			if got := s.ask(user, request[0], request[1]).Code; got != want[i] {
+				t.Errorf("%q, %v: %d, want %d", user, request, got, want[i])
+			}
+		}
+	}
+}
+
+func TestGroupLagIsByPartitionAndBounded(t *testing.T) {
+	s := newSite(t, auth.Open())
+	for range 5 {
+		s.store("t", 1, batch.Record{})
+	}
+	groups, err := group.Open(s.b.Broker, group.Options{})
+	must(t, err)
+	defer groups.Close()
+	s.catalog.SetGroups(groups)
+	for i := range maxReaders + 3 {
+		request := group.CommitRequest{Group: fmt.Sprint("g", i), Generation: -1, Offsets: []group.Offset{{Topic: "t", Partition: 1, Offset: 2}}}
+		must(t, groups.Commit(t.Context(), request, new(broker.Pacer))[0])
+	}
+	all := s.catalog.Topics()
+	topic := all.Topics[1]
+	if topic.Records != 5 || len(topic.Readers) != maxReaders || all.OmittedReaders != 3 {
+		t.Fatalf("%d records, %d groups, %d omitted", topic.Records, len(topic.Readers), all.OmittedReaders)
+	}
+	if r := topic.Readers[0]; r.Group != "g0" || r.Lag != 3 || !slices.Equal(r.Lags, []int64{-1, 3}) {
+		t.Errorf("%+v", r)
+	}
+}
+
+func TestThePageIsServedUnderItsPolicy(t *testing.T) {
+	s := newSite(t, auth.Open())
+	files, err := pageFiles.ReadDir("page")
+	must(t, err)
+	for _, file := range files {
+		header := s.ask("", "GET", "/page/"+file.Name()).Header()
+		if header.Get("Content-Security-Policy") != pagePolicy || header.Get("Content-Type") == "" {
+			t.Errorf("%s: %v", file.Name(), header)
+		}
+	}
+	for _, path := range []string{"/page/tsconfig.json", "/page/..%2Fpage.go", "/other"} {
+		if code := s.ask("", "GET", path).Code; code != http.StatusNotFound {
+			t.Errorf("%s: %d", path, code)
+		}
+	}
+}

@@ -1,0 +1,35 @@
+package admin
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// CPUTime is the processor time that this process has used. It is asked for often, and unlike gopsutil leaves no garbage.
+func CPUTime() time.Duration {
+	var usage unix.Rusage
+	_ = unix.Getrusage(unix.RUSAGE_SELF, &usage) // fails only on a bad argument
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+// DeviceWritten is the bytes that all programs have written, since boot, to the block device under dir.
+// It is not known for a file system without a device of its own.
+func DeviceWritten(dir string) (bytes int64, known bool) {
+	var stat unix.Stat_t
+	if unix.Stat(dir, &stat) != nil {
+		return 0, false
+	}
+	const sectorsWritten, sectorBytes = 6, 512 // whatever the device's own sector size
+	text, _ := os.ReadFile(fmt.Sprintf("/sys/dev/block/%d:%d/stat", unix.Major(stat.Dev), unix.Minor(stat.Dev)))
+	fields := strings.Fields(string(text))
+	if len(fields) <= sectorsWritten {
+		return 0, false
+	}
+	sectors, err := strconv.ParseInt(fields[sectorsWritten], 10, 64)
+	return sectors * sectorBytes, err == nil
+}

@@ -1,0 +1,147 @@
+package admin
+
+import (
+	"encoding/json"
+	"net/http"
+	"slices"
+	"strings"
+	"sync/atomic"
+
+	"ferry/broker"
+	"ferry/broker/group"
+)
+
+// maxReaders bounds the pairs of a group and a topic that are described.
+const maxReaders = 200
+
+// Groups is what a Catalog asks of the group coordinator.
+type Groups interface {
+	List() []group.Summary
+	Describe(id string) group.Description
+	Fetch(id string) []group.Offset
+}
+
+// Catalog shows a broker's topics, who reads them, and their latest records.
+type Catalog struct {
+	broker  *broker.Broker
+	groups  atomic.Pointer[Groups]
+	reading chan struct{} // held while records are read, which bounds the memory that they take
+}
+
+// NewCatalog returns a catalog that knows no groups yet.
+func NewCatalog(b *broker.Broker) *Catalog {
+	return &Catalog{broker: b, reading: make(chan struct{}, 1)}
+}
+
+// SetGroups says where to find the consumer groups.
+func (c *Catalog) SetGroups(groups Groups) { c.groups.Store(&groups) }
+
+// AddCatalog serves /api/topics and each topic's records.
+func (s *Server) AddCatalog(c *Catalog) {
+	s.mux.HandleFunc("GET /api/topics", c.serveTopics)
+	s.mux.HandleFunc("GET /api/topics/{topic}/records", c.serveRecords)
+}
+
+// Topics is the answer of /api/topics.
+type Topics struct {
+	Topics []Topic `json:"topics"`
+	// OmittedReaders counts the pairs of a group and a topic that are beyond the bound.
+	OmittedReaders int `json:"omitted_readers"`
+}
+
+// Topic describes one topic as this node has it.
+type Topic struct {
+	Name string `json:"name"`
+	// Records counts offsets, so it includes those that compaction or a repeat left empty.
+	Records    int64       `json:"records"`
+	Bytes      int64       `json:"bytes"`
+	Partitions []Partition `json:"partitions"`
+	Readers    []Reader    `json:"groups"`
+}
+
+// Partition describes one partition.
+type Partition struct {
+	Start int64 `json:"start"`
+	End   int64 `json:"end"` // the high watermark
+	Bytes int64 `json:"bytes"`
+}
+
+// Reader is a group's place in one topic.
+type Reader struct {
+	Group   string `json:"group"`
+	Members int    `json:"members"`
+	Lag     int64  `json:"lag"`
+	// Lags has one entry for each partition: -1 where the group has committed nothing.
+	Lags []int64 `json:"partition_lags"`
+}
+
+// Topics describes every topic, by name.
+func (c *Catalog) Topics() Topics {
+	all := Topics{Topics: []Topic{}}
+	for _, t := range c.broker.Topics() {
+		all.Topics = append(all.Topics, describeTopic(t))
+	}
+	slices.SortFunc(all.Topics, func(a, b Topic) int { return strings.Compare(a.Name, b.Name) })
+	if groups := c.groups.Load(); groups != nil {
+		all.addReaders(*groups)
+	}
+	return all
+}
+
+func describeTopic(t *broker.Topic) Topic {
+	topic := Topic{Name: t.Name(), Readers: []Reader{}}
+	for _, p := range t.Partitions() {
+		partition := Partition{Start: p.LogStart(), End: p.HighWatermark(), Bytes: p.Bytes()}
+		topic.Records += max(0, partition.End-partition.Start)
+		topic.Bytes += partition.Bytes
+		topic.Partitions = append(topic.Partitions, partition)
+	}
+	return topic
+}
+
+// addReaders takes the groups that have members first, so that abandoned ones cannot crowd them out.
+func (all *Topics) addReaders(groups Groups) {
+	summaries, room := groups.List(), maxReaders
+	for _, empty := range []bool{false, true} {
+		for _, g := range summaries {
+			if (g.State == group.Empty) != empty {
+				continue
+			}
+			members := len(groups.Describe(g.ID).Members)
+			for offsets := groups.Fetch(g.ID); len(offsets) > 0; { // sorted by topic
+				name, n := offsets[0].Topic, 1
+				for n < len(offsets) && offsets[n].Topic == name {
+					n++
+				}
+				at, found := slices.BinarySearchFunc(all.Topics, name, func(t Topic, name string) int { return strings.Compare(t.Name, name) })
+				if found && room > 0 {
+					all.Topics[at].addReader(Reader{Group: g.ID, Members: members}, offsets[:n])
+					room--
+				} else if found {
+					all.OmittedReaders++
+				}
+				offsets = offsets[n:]
+			}
+		}
+	}
+}
+
+func (t *Topic) addReader(r Reader, offsets []group.Offset) {
+	r.Lags = slices.Repeat([]int64{-1}, len(t.Partitions))
+	for _, o := range offsets {
+		if int(o.Partition) < len(t.Partitions) && o.Offset >= 0 {
+			p := t.Partitions[o.Partition]
+			r.Lags[o.Partition] = max(0, p.End-max(o.Offset, p.Start))
+			r.Lag += r.Lags[o.Partition]
+		}
+	}
+	t.Readers = append(t.Readers, r)
+}
+
+func (c *Catalog) serveTopics(w http.ResponseWriter, _ *http.Request) { WriteJSON(w, c.Topics()) }
+
+// WriteJSON answers a request with a value.
+func WriteJSON(w http.ResponseWriter, value any) {
+	w.Header().Set("Content-Type", "application/json")
+	_ = json.NewEncoder(w).Encode(value) // the client has gone
+}
