@@ -39,6 +39,7 @@ func newRig(t *testing.T) *rig {
 	r := &rig{t: t, mirror: mirror.Status{Name: "central", Link: "up"}}
 	r.watch(brokertest.New(t, func(o *broker.Options) {
 		o.MaxBytes, o.ManualUpkeep = 128<<20, true
+		o.DedupWindow = 100 // soon full, so that only records take space
 		o.Topics = []broker.TopicSpec{{Name: "t", Partitions: 1}}
 		o.Mirrors = []broker.HoldSpec{{Name: "central", Topics: []string{"*"}}}
 	}))
