@@ -159,10 +159,12 @@ func TestGroupLagIsByPartitionAndBounded(t *testing.T) {
 	for range 5 {
 		s.store("t", 1, batch.Record{})
 	}
-	groups, err := group.Open(s.b.Broker, group.Options{})
+	office, err := group.OpenOffice(s.b.Broker, group.Options{})
 	must(t, err)
-	defer groups.Close()
-	s.catalog.SetGroups(groups)
+	defer office.Close()
+	s.catalog.SetGroups(office)
+	groups, err := office.Coordinator()
+	must(t, err)
 	for i := range maxReaders + 3 {
 		request := group.CommitRequest{Group: fmt.Sprint("g", i), Generation: -1, Offsets: []group.Offset{{Topic: "t", Partition: 1, Offset: 2}}}
 		must(t, groups.Commit(t.Context(), request, new(broker.Pacer))[0])

@@ -14,17 +14,10 @@ import (
 // maxReaders bounds the pairs of a group and a topic that are described.
 const maxReaders = 200
 
-// Groups is what a Catalog asks of the group coordinator.
-type Groups interface {
-	List() []group.Summary
-	Describe(id string) group.Description
-	Fetch(id string) []group.Offset
-}
-
 // Catalog shows a broker's topics, who reads them, and their latest records.
 type Catalog struct {
 	broker  *broker.Broker
-	groups  atomic.Pointer[Groups]
+	groups  atomic.Pointer[group.Office]
 	reading chan struct{} // held while records are read, which bounds the memory that they take
 }
 
@@ -34,7 +27,7 @@ func NewCatalog(b *broker.Broker) *Catalog {
 }
 
 // SetGroups says where to find the consumer groups.
-func (c *Catalog) SetGroups(groups Groups) { c.groups.Store(&groups) }
+func (c *Catalog) SetGroups(groups *group.Office) { c.groups.Store(groups) }
 
 // AddCatalog serves /api/topics and each topic's records.
 func (s *Server) AddCatalog(c *Catalog) {
@@ -47,6 +40,8 @@ type Topics struct {
 	Topics []Topic `json:"topics"`
 	// OmittedReaders counts the pairs of a group and a topic that are beyond the bound.
 	OmittedReaders int `json:"omitted_readers"`
+	// GroupsElsewhere says that another node of the cluster coordinates the groups, and knows their lag.
+	GroupsElsewhere bool `json:"groups_elsewhere,omitempty"`
 }
 
 // Topic describes one topic as this node has it.
@@ -64,6 +59,15 @@ type Partition struct {
 	Start int64 `json:"start"`
 	End   int64 `json:"end"` // the high watermark
 	Bytes int64 `json:"bytes"`
+	// Placement is there only in a cluster.
+	Placement *Placement `json:"placement,omitempty"`
+}
+
+// Placement says which nodes have a partition.
+type Placement struct {
+	Leader   int32   `json:"leader"` // -1 for none
+	Replicas []int32 `json:"replicas"`
+	ISR      []int32 `json:"isr"`
 }
 
 // Reader is a group's place in one topic.
@@ -79,19 +83,27 @@ type Reader struct {
 func (c *Catalog) Topics() Topics {
 	all := Topics{Topics: []Topic{}}
 	for _, t := range c.broker.Topics() {
-		all.Topics = append(all.Topics, describeTopic(t))
+		all.Topics = append(all.Topics, c.describeTopic(t))
 	}
 	slices.SortFunc(all.Topics, func(a, b Topic) int { return strings.Compare(a.Name, b.Name) })
-	if groups := c.groups.Load(); groups != nil {
-		all.addReaders(*groups)
+	if office := c.groups.Load(); office != nil {
+		if groups, err := office.Coordinator(); err == nil {
+			all.addReaders(groups)
+		} else {
+			all.GroupsElsewhere = true
+		}
 	}
 	return all
 }
 
-func describeTopic(t *broker.Topic) Topic {
+func (c *Catalog) describeTopic(t *broker.Topic) Topic {
 	topic := Topic{Name: t.Name(), Readers: []Reader{}}
 	for _, p := range t.Partitions() {
 		partition := Partition{Start: p.LogStart(), End: p.HighWatermark(), Bytes: p.Bytes()}
+		if c.broker.Clustered() {
+			at := p.Placement()
+			partition.Placement = &Placement{at.Leader, append([]int32{}, at.Replicas...), append([]int32{}, at.ISR...)}
+		}
 		topic.Records += max(0, partition.End-partition.Start)
 		topic.Bytes += partition.Bytes
 		topic.Partitions = append(topic.Partitions, partition)
@@ -100,7 +112,7 @@ func describeTopic(t *broker.Topic) Topic {
 }
 
 // addReaders takes the groups that have members first, so that abandoned ones cannot crowd them out.
-func (all *Topics) addReaders(groups Groups) {
+func (all *Topics) addReaders(groups *group.Coordinator) {
 	summaries, room := groups.List(), maxReaders
 	for _, empty := range []bool{false, true} {
 		for _, g := range summaries {

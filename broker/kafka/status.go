@@ -66,8 +66,8 @@ func (s *Server) Status() Status {
 	return status
 }
 
-// Groups returns the coordinator, for those who show its groups.
-func (s *Server) Groups() *group.Coordinator { return s.groups }
+// Groups returns the coordinator's office, for those who show its groups.
+func (s *Server) Groups() *group.Office { return s.groups }
 
 const warningInterval = 10 * time.Second
 

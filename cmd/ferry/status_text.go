@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"os"
@@ -78,16 +79,36 @@ func (s *screen) showStatus(status *statusReport) {
 func (s *screen) showTopics(all admin.Topics) {
 	s.WriteByte('\n')
 	table := tabwriter.NewWriter(s, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "TOPIC\tPARTITION\tSTART\tEND\tSIZE\tLAG")
+	var placed string
+	if len(all.Topics) > 0 && len(all.Topics[0].Partitions) > 0 && all.Topics[0].Partitions[0].Placement != nil {
+		placed = "LEADER\tREPLICAS\tISR\t"
+	}
+	fmt.Fprintf(table, "TOPIC\tPARTITION\t%sSTART\tEND\tSIZE\tLAG\n", placed)
 	for _, t := range all.Topics {
 		for i, p := range t.Partitions {
-			fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%s\t%s\n", monitor.Printable(t.Name), i, p.Start, p.End, monitor.Size(p.Bytes), lags(t, i))
+			fmt.Fprintf(table, "%s\t%d\t", monitor.Printable(t.Name), i)
+			if at := p.Placement; at != nil {
+				fmt.Fprintf(table, "%s\t%s\t%s\t", nodeList(at.Leader), nodeList(at.Replicas...), nodeList(at.ISR...))
+			}
+			fmt.Fprintf(table, "%d\t%d\t%s\t%s\n", p.Start, p.End, monitor.Size(p.Bytes), lags(t, i))
 		}
 	}
 	_ = table.Flush() // a builder takes everything
-	if all.OmittedReaders > 0 {
+	if all.GroupsElsewhere {
+		fmt.Fprintln(s, "The groups' lag is shown by the node that coordinates them, and by 'ferry groups'.")
+	} else if all.OmittedReaders > 0 {
 		fmt.Fprintln(s, "Some groups are left out; 'ferry groups' has them all.")
 	}
+}
+
+func nodeList(ids ...int32) string {
+	var list []string
+	for _, id := range ids {
+		if id >= 0 {
+			list = append(list, strconv.Itoa(int(id)))
+		}
+	}
+	return cmp.Or(strings.Join(list, ","), "none")
 }
 
 func lags(t admin.Topic, partition int) string {
@@ -97,8 +118,5 @@ func lags(t admin.Topic, partition int) string {
 			all = append(all, monitor.Printable(r.Group)+"="+strconv.FormatInt(r.Lags[partition], 10))
 		}
 	}
-	if all == nil {
-		return "-"
-	}
-	return strings.Join(all, " ")
+	return cmp.Or(strings.Join(all, " "), "-")
 }

@@ -149,7 +149,7 @@ func (s *surveyor) surveyPartition(p *broker.Partition, holds []*broker.Hold, no
 	}
 	a.look(end, owed, segments, now)
 	for _, h := range holds {
-		if position := h.Position(p); position < end {
+		if position := h.Position(p); position < end && p.Leads() {
 			w := mirrors[h.Name()]
 			mirrors[h.Name()] = waiting{w.bytes + bytesFrom(segments, position), max(w.oldest, a.age(position))}
 		}

@@ -9,7 +9,7 @@
  * @typedef {{start: number, end: number, bytes: number, placement?: Placement}} Partition
  * @typedef {{group: string, members: number, lag: number, partition_lags: number[]}} Reader
  * @typedef {{name: string, records: number, bytes: number, partitions: Partition[], groups: Reader[]}} Topic
- * @typedef {{topics: Topic[], omitted_readers: number}} Topics
+ * @typedef {{topics: Topic[], omitted_readers: number, groups_elsewhere?: boolean}} Topics
  * @typedef {{text: string, hex?: boolean, cut?: boolean, bytes: number} | null} Excerpt
  * @typedef {{partition: number, offset: number, timestamp: number, key: Excerpt, value: Excerpt,
  *   headers: {key: Excerpt, value: Excerpt}[], omitted_headers?: number}} StoredRecord

@@ -71,11 +71,14 @@ let rows = new Map();
  * @param {Topics} all
  * @returns {void}
  */
-export function showTopics({ topics, omitted_readers: omitted }) {
+export function showTopics({ topics, omitted_readers: omitted, groups_elsewhere: elsewhere }) {
   const same = topics.length === rows.size && topics.every((topic) => rows.has(topic.name));
   rows = new Map(topics.map((topic) => [topic.name, rows.get(topic.name) ?? new TopicRow(topic)]));
   for (const topic of topics) rows.get(topic.name)?.show(topic);
   if (!same) find("topics", HTMLElement).replaceChildren(...[...rows.values()].map((row) => row.root));
-  const note = omitted > 0 ? "Some groups are left out; ferry groups has them all." : "";
-  fill(find("topics-note", HTMLElement), topics.length === 0 ? "There are none yet." : note);
+  let note = "";
+  if (topics.length === 0) note = "There are none yet.";
+  else if (elsewhere) note = "The groups' lag is shown by the node that coordinates them.";
+  else if (omitted > 0) note = "Some groups are left out; ferry groups has them all.";
+  fill(find("topics-note", HTMLElement), note);
 }
