@@ -41,6 +41,7 @@ type archiveFile struct {
 	number, keys int
 	size         int64
 	closed       bool // it ends in bytes that are not a chunk
+	linked       bool // this run has made its name durable; a killed one may not have
 }
 
 // OpenArchive adds the keys in dir to w. A file is read up to its first bad chunk.
@@ -157,16 +158,15 @@ func (a *Archive) appendTo(f *archiveFile, keys []Key) error {
 	if err != nil {
 		return err
 	}
-	fresh := f.size == 0
 	if _, err = file.WriteAt(data, f.size); err == nil {
 		err = file.Sync()
 	}
 	f.size += int64(len(data))
-	if err = errors.Join(err, file.Close()); err == nil && fresh {
+	if err = errors.Join(err, file.Close()); err == nil && !f.linked {
 		err = errors.Join(a.fs.SyncDir(a.dir), a.fs.SyncDir(filepath.Dir(a.dir)))
 	}
 	if err == nil {
-		f.keys += len(keys)
+		f.keys, f.linked = f.keys+len(keys), true
 	}
 	return err
 }
