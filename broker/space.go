@@ -144,23 +144,22 @@ func (b *Broker) markCrowding() {
 
 // reclaim tries each way of making room in turn, the harmless ones first.
 func (b *Broker) reclaim(ctx context.Context, need int64, claim storage.Claim) error {
-	steps := []func() error{
-		func() error { return b.trimDelivered(ctx, need+b.headroom(), true, claim) },
+	headroom := b.headroom()
+	lacks := func(want int64) bool { return b.store.Usage().Room < want }
+	err := b.trimDelivered(ctx, need+headroom, true, claim)
+	if lacks(need) {
 		// Rewriting is slow, so an append waits for no more than it needs. Upkeep does the rest.
-		func() error { return b.shrink(ctx, need, false) },
-		func() error { return b.shrink(ctx, need, true) },
+		err = errors.Join(err, b.shrink(ctx, need, false))
 	}
-	if b.opts.DropOldest {
-		steps = append(steps, func() error { return b.dropOwed(ctx, need+b.headroom()/4) })
+	if !lacks(need) {
+		return err
 	}
-	var errs []error
-	for _, step := range steps {
-		if b.store.Usage().Room >= need {
-			break
-		}
-		errs = append(errs, step())
+	// Sealing costs a checkpoint, so it must buy some time before the next.
+	err = errors.Join(err, b.shrink(ctx, need+headroom/4, true))
+	if b.opts.DropOldest && lacks(need+headroom/8) {
+		err = errors.Join(err, b.dropOwed(ctx, need+headroom/4))
 	}
-	return errors.Join(errs...)
+	return err
 }
 
 // pick returns the first of victims that together give the wanted room. When

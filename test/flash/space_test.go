@@ -3,6 +3,7 @@ package flash
 import (
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -267,4 +268,47 @@ func TestABudgetLoweredAfterAPowerCutShrinksTheJournal(t *testing.T) {
 		t.Errorf("the folder takes %d bytes", used)
 	}
 	wantOffsets(t, "missing", r.missing(1), nil)
+}
+
+// As packed records fill the budget, each round of sealing and packing frees
+// less, and ingest would crawl from one checkpoint to the next.
+func TestDropOldestDoesNotCheckpointForCrumbs(t *testing.T) {
+	t.Parallel()
+	r := newRig(t, func(o *broker.Options) {
+		o.DropOldest, o.ManualUpkeep, o.Mirrors[0].Topics = true, true, []string{"*"}
+		o.Topics = append(o.Topics, broker.TopicSpec{Name: "wide", Partitions: 60})
+	})
+	for r.Status().Storage.RoomBytes > 5<<18 {
+		r.produce(4, 50_000)
+	}
+	r.checkpoint()
+	const batches, size = 5000, 2000
+	partitions, rng := r.Topic("wide").Partitions(), rand.New(rand.NewPCG(1, 1))
+	before := r.Status().Storage.Checkpoints
+	for n := range int64(batches) {
+		record := batch.Record{Value: append(value(n, size/10), make([]byte, size*9/10)...)}
+		must(t, r.await(r.Append(r.ctx(), []broker.Message{{Partition: partitions[rng.IntN(len(partitions))], Record: record}})))
+	}
+	if n, start := r.Status().Storage.Checkpoints-before, r.partition().LogStart(); n > batches*size/200_000 || start == 0 {
+		t.Errorf("%d checkpoints for %d bytes, and %d records dropped", n, batches*size, start)
+	}
+}
+
+func TestAGUIDFileThatAKillLeftUnlinkedIsMadeDurable(t *testing.T) {
+	r := newRig(t)
+	disk := r.disk()
+	var killed *vfs.Mem
+	disk.SetHook(func(op vfs.Op, path string) error {
+		if op == vfs.OpSyncDir && path == dataDir+"/dedup" {
+			killed = disk.Kill()
+		}
+		return nil
+	})
+	r.add(1, 5, 100)
+	r.checkpoint()
+	r = r.on(t, killed)
+	r.checkpoint()
+	if after := r.on(t, killed.Crash(nil)); strings.Contains(after.log.String(), "damage") {
+		t.Error(after.log)
+	}
 }
