@@ -41,25 +41,28 @@ type Coordinator struct {
 	armedFor time.Duration
 	closed   bool
 
-	changed chan struct{}  // there is something to store
-	writing chan struct{}  // held from taking changes to writing them, which keeps them in order
-	last    *broker.Commit // holds the newest write; guarded by writing
-	stop    context.CancelFunc
-	running sync.WaitGroup
+	changed  chan struct{}  // there is something to store
+	writing  chan struct{}  // held from taking changes to writing them, which keeps them in order
+	last     *broker.Commit // holds the newest write; guarded by writing
+	outcomes outcomes
+	stop     context.CancelFunc
+	running  sync.WaitGroup
 }
 
 // Open loads the stored groups. Their members have one session timeout to show that they are still there.
 func Open(b *broker.Broker, opts Options) (*Coordinator, error) {
 	_, epoch := b.Coordinator()
-	return openTerm(b, opts, epoch)
+	return openTerm(b, opts, epoch, nil)
 }
 
-func openTerm(b *broker.Broker, opts Options, epoch int32) (*Coordinator, error) {
+// openTerm sends on spoiled, without blocking, if the term must begin again from what is stored.
+func openTerm(b *broker.Broker, opts Options, epoch int32, spoiled chan<- struct{}) (*Coordinator, error) {
 	c := &Coordinator{
 		state: b.SharedState(broker.Role{Epoch: epoch}), epoch: epoch, resigned: make(chan struct{}),
 		broker: b, log: cmp.Or(opts.Logger, slog.Default()), armedFor: never,
 		changed: make(chan struct{}, 1), writing: make(chan struct{}, 1),
 	}
+	c.outcomes.spoiled = spoiled
 	if err := c.load(c.settings(opts)); err != nil {
 		return nil, fmt.Errorf("loading consumer groups: %w", err)
 	}
@@ -128,6 +131,7 @@ func (c *Coordinator) step(fn func(*machine)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m := c.machine
+	m.full = c.broker.Clustered() && c.state.Overdrawn()
 	m.advance(c.now())
 	fn(m)
 	m.advance(m.now)

@@ -28,6 +28,7 @@ type machine struct {
 	wake    time.Duration // nothing is due before this
 	groups  map[string]*group
 	held    tally
+	full    bool              // the store takes no more keys
 	unsaved map[string][]byte // the newest value of each changed key; nil deletes it
 }
 

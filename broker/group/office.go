@@ -3,6 +3,7 @@ package group
 import (
 	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -19,6 +20,7 @@ type Office struct {
 	broker  *broker.Broker
 	opts    Options
 	current atomic.Pointer[Coordinator]
+	changed chan struct{}
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -33,28 +35,30 @@ func OpenOffice(b *broker.Broker, opts Options) (*Office, error) {
 		o.current.Store(c)
 		return o, err
 	}
-	changed := make(chan struct{}, 1)
-	unsubscribe := b.NotifyTopics(changed)
+	o.changed = make(chan struct{}, 1)
+	unsubscribe := b.NotifyTopics(o.changed)
 	var ctx context.Context
 	ctx, o.stop = context.WithCancel(context.Background())
 	o.running.Go(func() {
 		defer unsubscribe()
-		o.follow(ctx, changed)
+		o.follow(ctx)
 	})
 	return o, nil
 }
 
-func (o *Office) follow(ctx context.Context, changed <-chan struct{}) {
+func (o *Office) follow(ctx context.Context) {
 	for {
 		var retry <-chan time.Time
 		if err := o.changeTerm(); err != nil {
-			o.opts.Logger.Error("cannot take over the consumer groups; trying on", "error", err)
+			if !errors.Is(err, broker.ErrNotLeader) { // the role has moved on already
+				o.opts.Logger.Error("cannot take over the consumer groups; trying on", "error", err)
+			}
 			retry = time.After(retryDelay)
 		}
 		select {
 		case <-ctx.Done():
 			return
-		case <-changed:
+		case <-o.changed:
 		case <-retry:
 		}
 	}
@@ -64,17 +68,22 @@ func (o *Office) changeTerm() error {
 	node, epoch := o.broker.Coordinator()
 	ours := node == o.broker.NodeID()
 	if c := o.current.Load(); c != nil {
-		if ours && c.epoch == epoch {
+		failure := c.outcomes.failure()
+		if ours && c.epoch == epoch && failure == nil {
 			return nil
 		}
 		o.current.Store(nil)
 		c.resign()
-		o.opts.Logger.Info("no longer coordinating consumer groups", "epoch", c.epoch)
+		if ours && c.epoch == epoch {
+			o.opts.Logger.Warn("a write of the consumer groups failed; loading them again", "error", failure)
+		} else {
+			o.opts.Logger.Info("no longer coordinating consumer groups", "epoch", c.epoch)
+		}
 	}
 	if !ours {
 		return nil
 	}
-	c, err := openTerm(o.broker, o.opts, epoch)
+	c, err := openTerm(o.broker, o.opts, epoch, o.changed)
 	if err != nil {
 		return err
 	}

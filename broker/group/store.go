@@ -1,10 +1,12 @@
 package group
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
@@ -24,9 +26,13 @@ const (
 
 func (c *Coordinator) load(s settings) error {
 	if c.broker.Clustered() {
-		if err := c.resumeTime(); err != nil {
+		// What is loaded may include pending writes of this same epoch, which a commit that changes nothing must wait for.
+		barrier, err := c.state.Write(context.Background())
+		if err = cmp.Or(err, c.resumeTime()); err != nil {
 			return err
 		}
+		c.last = barrier
+		c.outcomes.add(barrier)
 	}
 	c.machine = newMachine(s, c.now())
 	topicName := func(id [16]byte) (string, bool) {
@@ -81,6 +87,7 @@ func (c *Coordinator) store(ctx context.Context, pacer *broker.Pacer) error {
 	commit, err := c.write(ctx)
 	if err == nil && commit != nil {
 		err = await(ctx, commit, pacer)
+		err = cmp.Or(c.outcomes.failure(), err)
 	}
 	switch {
 	case errors.Is(err, broker.ErrNotLeader):
@@ -125,6 +132,7 @@ func (c *Coordinator) write(ctx context.Context) (*broker.Commit, error) {
 			c.putBack(ops)
 			return nil, err
 		}
+		c.outcomes.add(commit)
 		c.last, ops = commit, ops[n:]
 	}
 	return c.last, nil
@@ -163,4 +171,45 @@ func fitting(ops []state.Op, room int) int {
 		}
 	}
 	return len(ops)
+}
+
+// outcomes watches the writes, which finish in order. In a cluster one can fail
+// although the next succeeds, and memory is then ahead of the store for good.
+type outcomes struct {
+	spoiled chan<- struct{}
+
+	mu   sync.Mutex
+	open []*broker.Commit
+	err  error
+}
+
+func (o *outcomes) add(commit *broker.Commit) {
+	_ = o.failure() // forgets those that are done
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !slices.Contains(o.open, commit) {
+		o.open = append(o.open, commit)
+	}
+}
+
+// failure returns the error of the first write that has failed, if any.
+func (o *outcomes) failure() error {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.open = slices.DeleteFunc(o.open, func(commit *broker.Commit) bool {
+		select {
+		case <-commit.Done():
+		default:
+			return false
+		}
+		if o.err == nil && commit.Err() != nil {
+			o.err = commit.Err()
+			select {
+			case o.spoiled <- struct{}{}:
+			default:
+			}
+		}
+		return true
+	})
+	return o.err
 }
