@@ -67,6 +67,11 @@ func (b *Broker) maxRecord() int { return b.opts.MaxMessageBytes + 2*recordSlack
 //
 // In a cluster it gives each message a GUID and leaves the rest to Cluster.Forward.
 func (b *Broker) Append(ctx context.Context, msgs []Message, ops ...state.Op) (*Commit, error) {
+	return b.AppendWith(ctx, msgs, ops, OpsAfter)
+}
+
+// AppendWith is Append with a choice that matters only in a cluster.
+func (b *Broker) AppendWith(ctx context.Context, msgs []Message, ops []state.Op, order OpsOrder) (*Commit, error) {
 	if !b.Clustered() {
 		return b.AppendLocal(ctx, msgs, ops...)
 	}
@@ -79,7 +84,7 @@ func (b *Broker) Append(ctx context.Context, msgs []Message, ops ...state.Op) (*
 			m.GUID = p.prefix.AppendMinted(nil, p.minted.Add(1))
 		}
 	}
-	return b.opts.Cluster.Forward(ctx, msgs, ops)
+	return b.opts.Cluster.Forward(ctx, msgs, ops, order)
 }
 
 // AppendLocal is Append for internal logs and the partitions that this node

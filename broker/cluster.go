@@ -26,8 +26,18 @@ type Cluster interface {
 	SharedState(role Role) State
 	// Forward does the work of Append through AppendLocal at each partition's
 	// leader. The messages have been checked, and those of topics have a GUID.
-	Forward(ctx context.Context, msgs []Message, ops []state.Op) (*Commit, error)
+	Forward(ctx context.Context, msgs []Message, ops []state.Op, order OpsOrder) (*Commit, error)
 }
+
+// OpsOrder says when a cluster writes the ops of an append. They stay on this node, so they cannot be atomic with its records.
+type OpsOrder int8
+
+const (
+	// OpsAfter is for ops that say that the records are stored. The append waits until that is true.
+	OpsAfter OpsOrder = iota
+	// OpsAtOnce is for ops that may outlive the records.
+	OpsAtOnce
+)
 
 // Node is one data node of a cluster.
 type Node struct {

@@ -141,7 +141,11 @@ func (b *publishBatch) storeAs(from *session, ops []state.Op, mayLog bool) (*bro
 		}
 	}
 	b.includeQueueCopies(mayLog)
-	commit, err := b.records.Append(s.ctx, ops...)
+	order := broker.OpsAtOnce
+	if b.opensHandshake && from != nil && from.stored {
+		order = broker.OpsAfter // or a resend would be taken for a repeat of what no replica has
+	}
+	commit, err := b.records.AppendWith(s.ctx, ops, order)
 	if err != nil {
 		for _, t := range b.targets {
 			if t.logged {

@@ -144,12 +144,17 @@ func (b *Batch) place(ctx context.Context, d *draft, message *broker.Message) er
 // Append stores the records, atomically with ops, counts every message that was
 // added, and empties the batch. After an error the batch is unchanged, and Append
 // may be called again. With nothing to store the commit is nil.
-func (b *Batch) Append(ctx context.Context, ops ...state.Op) (commit *broker.Commit, err error) {
+func (b *Batch) Append(ctx context.Context, ops ...state.Op) (*broker.Commit, error) {
+	return b.AppendWith(ctx, ops, broker.OpsAfter)
+}
+
+// AppendWith is Append with a choice of when a cluster writes the ops.
+func (b *Batch) AppendWith(ctx context.Context, ops []state.Op, order broker.OpsOrder) (commit *broker.Commit, err error) {
 	switch {
 	case len(b.messages) > 0:
-		if commit, err = b.router.broker.Append(ctx, b.messages, ops...); stale(err) {
+		if commit, err = b.router.broker.AppendWith(ctx, b.messages, ops, order); stale(err) {
 			if err = b.placeAgain(ctx); err == nil {
-				commit, err = b.router.broker.Append(ctx, b.messages, ops...)
+				commit, err = b.router.broker.AppendWith(ctx, b.messages, ops, order)
 			}
 		}
 	case len(ops) > 0:

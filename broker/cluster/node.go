@@ -17,9 +17,9 @@ import (
 
 	"ferry/broker"
 	"ferry/broker/cluster/control"
+	"ferry/broker/cluster/forward"
 	"ferry/broker/cluster/link"
 	"ferry/broker/cluster/quorum"
-	"ferry/storage/state"
 )
 
 // frameSlack is what a frame may hold beside one message of the largest size.
@@ -62,11 +62,12 @@ type Node struct {
 	pending pendingWrites
 
 	// Set by Start, before it closes started.
-	started chan struct{}
-	broker  *broker.Broker
-	link    *link.Link
-	quorum  *quorum.Quorum
-	folder  atomic.Pointer[quorum.Folder]
+	started   chan struct{}
+	broker    *broker.Broker
+	link      *link.Link
+	quorum    *quorum.Quorum
+	forwarder *forward.Forwarder
+	folder    atomic.Pointer[quorum.Folder]
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -125,6 +126,7 @@ func (n *Node) Start(b *broker.Broker) error {
 	if n.quorum, err = quorum.Start(quorum.Options{Config: config, Link: n.link, Disk: newDisk(b), Tick: n.opts.Tick}); err != nil {
 		return err
 	}
+	n.startForwarding()
 	close(n.started)
 	n.link.Serve(n.opts.Listener)
 	n.running.Go(func() { newReconciler(n).run(n.ctx) })
@@ -149,14 +151,6 @@ func (n *Node) hasStarted() bool {
 }
 
 var errNotStarted = fmt.Errorf("%w: the node has not joined its cluster yet", broker.ErrUnavailable)
-
-// Forward implements broker.Cluster.
-func (n *Node) Forward(ctx context.Context, msgs []broker.Message, ops []state.Op) (*broker.Commit, error) {
-	if !n.hasStarted() {
-		return nil, errNotStarted
-	}
-	return n.broker.AppendLocal(ctx, msgs, ops...)
-}
 
 // Failed yields the reason why this node cannot be a member until the operator acts.
 func (n *Node) Failed() <-chan error { return n.failed }
@@ -193,6 +187,9 @@ func majorityLives(view quorum.View) bool {
 
 // Close stops the node. The broker is closed after it.
 func (n *Node) Close() {
+	if n.hasStarted() {
+		n.forwarder.Close()
+	}
 	n.cancel()
 	n.running.Wait()
 	if n.hasStarted() {

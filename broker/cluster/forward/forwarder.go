@@ -76,12 +76,17 @@ func New(b *broker.Broker, call Call, log *slog.Logger) *Forwarder {
 // it returns. The commit is done once the in-sync replicas have them all.
 // Messages for internal logs are stored on this node at once, and only they get an Offset.
 //
-// The ops may say that the records are stored, so they are written only once that is
-// true, and Append waits for it. If it gives up, the records may yet be stored.
-func (f *Forwarder) Append(ctx context.Context, msgs []broker.Message, ops []state.Op) (*broker.Commit, error) {
-	commit, err := f.accept(ctx, msgs, nil, len(ops) > 0)
-	if err != nil || len(ops) == 0 {
-		return commit, err
+// With OpsAfter it waits for the records before it writes any ops. If it gives up, the records may yet be stored.
+func (f *Forwarder) Append(ctx context.Context, msgs []broker.Message, ops []state.Op, order broker.OpsOrder) (*broker.Commit, error) {
+	switch {
+	case !slices.ContainsFunc(msgs, func(m broker.Message) bool { return !m.Partition.Internal() }):
+		return f.broker.AppendLocal(ctx, msgs, ops...)
+	case len(ops) == 0 || order == broker.OpsAtOnce:
+		return f.accept(ctx, msgs, ops, false)
+	}
+	commit, err := f.accept(ctx, msgs, nil, true)
+	if err != nil {
+		return nil, err
 	}
 	patience, cancel := context.WithTimeoutCause(ctx, opsPatience, errNotInTime)
 	defer cancel()
@@ -96,21 +101,14 @@ func (f *Forwarder) Append(ctx context.Context, msgs []broker.Message, ops []sta
 
 var errNotInTime = fmt.Errorf("%w: the replicas did not confirm the records within %v", broker.ErrUnavailable, opsPatience)
 
-// AppendBeside is Append for ops that do not depend on the records, and are written at once.
-func (f *Forwarder) AppendBeside(ctx context.Context, msgs []broker.Message, ops []state.Op) (*broker.Commit, error) {
-	return f.accept(ctx, msgs, ops, false)
-}
-
 // accept takes all or nothing: it does what can fail before it puts a record in a lane.
+// An urgent append, whose caller will block on it, is refused for a lane that is stalled.
 func (f *Forwarder) accept(ctx context.Context, msgs []broker.Message, ops []state.Op, urgent bool) (*broker.Commit, error) {
 	cost := 0
 	for i := range msgs {
 		if !msgs[i].Partition.Internal() {
 			cost += costOf(&msgs[i])
 		}
-	}
-	if cost == 0 {
-		return f.broker.AppendLocal(ctx, msgs, ops...)
 	}
 	if err := f.reserve(ctx, msgs, cost, urgent); err != nil {
 		return nil, err

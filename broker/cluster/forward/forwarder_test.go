@@ -7,7 +7,6 @@ import (
 	"math/rand/v2"
 	"reflect"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -111,7 +110,7 @@ func TestOpsFollowTheirRecordsAndInternalMessagesDoNot(t *testing.T) {
 	queue, err := b.InternalLog(s.ctx, "queue", 1<<20)
 	s.must(err)
 	copies := []broker.Message{{Partition: queue}, s.message(0, "a"), {Partition: queue}}
-	beside, err := s.forwarders[1].AppendBeside(s.ctx, withGUID(copies), []state.Op{{Key: "beside", Value: []byte{1}}})
+	beside, err := b.AppendWith(s.ctx, copies, []state.Op{{Key: "beside", Value: []byte{1}}}, broker.OpsAtOnce)
 	s.must(err)
 	if value, _ := b.State().Get("beside"); value == nil || copies[0].Offset != 0 || copies[2].Offset != 1 {
 		t.Errorf("the op gave %v, and the copies have the offsets %d and %d", value, copies[0].Offset, copies[2].Offset)
@@ -136,13 +135,6 @@ func TestOpsFollowTheirRecordsAndInternalMessagesDoNot(t *testing.T) {
 	if value, _ := b.State().Get("after"); value == nil || !slices.Equal(s.values(2, 0), []string{"a", "b"}) {
 		t.Errorf("the op gave %v, and the leader has %q", value, s.values(2, 0))
 	}
-}
-
-func withGUID(msgs []broker.Message) []broker.Message {
-	for i := range msgs {
-		msgs[i].GUID = []byte(strconv.Itoa(i))
-	}
-	return msgs
 }
 
 func TestAPartitionWithoutALeaderIsBoundedAndLeavesRoomForOthers(t *testing.T) {

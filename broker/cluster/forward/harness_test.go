@@ -40,8 +40,8 @@ type member struct {
 
 func (m member) SharedState(broker.Role) broker.State { return m.site.brokers[m.id].State() }
 
-func (m member) Forward(ctx context.Context, msgs []broker.Message, ops []state.Op) (*broker.Commit, error) {
-	return m.site.forwarders[m.id].Append(ctx, msgs, ops)
+func (m member) Forward(ctx context.Context, msgs []broker.Message, ops []state.Op, order broker.OpsOrder) (*broker.Commit, error) {
+	return m.site.forwarders[m.id].Append(ctx, msgs, ops, order)
 }
 
 // newSite makes the topic "t", with two partitions that have no leader yet.
