@@ -29,7 +29,7 @@ running gateway.`,
 			if err != nil {
 				return err
 			}
-			for _, warning := range config.Warnings() {
+			for _, warning := range warnings(config) {
 				cmd.PrintErrln("warning:", warning)
 			}
 			_, err = fmt.Fprintf(cmd.OutOrStdout(), "The configuration is valid: %s, %s, %s, %s.\n",
@@ -40,6 +40,10 @@ running gateway.`,
 	}
 	configs.AddFlags(cmd.Flags())
 	return cmd
+}
+
+func warnings(config *configs.Config) []string {
+	return slices.Concat(config.Warnings(), clusterWarnings(config))
 }
 
 // loadConfig loads the configuration and adds the checks that only other packages can make.

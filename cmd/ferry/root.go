@@ -29,6 +29,7 @@ and carries it to a central Kafka cluster whenever the link allows.`,
 	root.AddCommand(newCheckCommand())
 	root.AddCommand(newRouteCommand())
 	root.AddCommand(newMirrorsCommand())
+	root.AddCommand(newClusterCommand())
 	root.AddCommand(newStatusCommand())
 	root.AddCommand(newDemoCommand())
 	root.AddCommand(newTopicsCommand(), newProduceCommand(), newConsumeCommand(), newGroupsCommand())

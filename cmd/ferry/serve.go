@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"os"
 	"os/signal"
 	"slices"
@@ -18,6 +19,7 @@ import (
 	"ferry/broker"
 	"ferry/broker/admin"
 	"ferry/broker/auth"
+	"ferry/broker/cluster"
 	"ferry/configs"
 )
 
@@ -59,22 +61,23 @@ type gateway struct {
 	guard  *auth.Guard
 	admin  *admin.Server
 
-	catalog *admin.Catalog
-	routes  *route.Router // see router
-	bound   boundAddresses
-	stops   []func()
+	catalog        *admin.Catalog
+	cluster        *cluster.Node  // nil on a single node
+	kafkaListeners []net.Listener // see listenKafka
+	routes         *route.Router  // see router
+	bound          boundAddresses
+	stops          []func()
 }
 
 // start starts each part in turn. The context ends when the gateway begins to stop.
 func (g *gateway) start(ctx context.Context) error {
-	for _, start := range []func(context.Context) error{
-		g.startBroker,
-		g.startMirrors,
-		g.startAdmin,
-		g.startKafka,
-		g.startMQTT,
-		g.startSources,
-	} {
+	parts := []func(context.Context) error{g.prepareCluster, g.startBroker, g.startCluster}
+	if g.config.Witness() {
+		parts = append(parts, g.startAdmin)
+	} else {
+		parts = append(parts, g.startMirrors, g.startAdmin, g.startKafka, g.startMQTT, g.startSources)
+	}
+	for _, start := range parts {
 		if err := start(ctx); err != nil {
 			return err
 		}
@@ -90,7 +93,7 @@ func serve(ctx context.Context, config *configs.Config, loadAgain func() (*confi
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	defer signal.Stop(signals)
-	for _, warning := range config.Warnings() {
+	for _, warning := range warnings(config) {
 		log.Warn(warning)
 	}
 	limitMemory(config.MemoryLimit)
@@ -139,12 +142,18 @@ func (g *gateway) run(ctx context.Context) error {
 		releaseProgramPages()
 		g.admin.SetReady(true)
 		g.log.Info("ready", "version", buildVersion(), "node", g.config.Node.Name)
-		<-running.Done()
+		select {
+		case <-running.Done():
+		case err = <-g.clusterFailure():
+		}
 	} else if ctx.Err() != nil && errors.Is(err, context.Canceled) {
 		err = nil // told to stop while starting
 	}
 	cancel()
 	g.admin.SetReady(false)
+	if err == nil {
+		g.handOver()
+	}
 	for _, stop := range slices.Backward(g.stops) {
 		stop()
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"time"
 
@@ -19,6 +20,9 @@ import (
 func (g *gateway) startBroker(ctx context.Context) error {
 	options := brokerOptions(g.config)
 	options.Logger = g.log
+	if g.cluster != nil {
+		options.Cluster = g.cluster
+	}
 	if absolute, err := filepath.Abs(options.DataDir); err == nil {
 		options.DataDir = absolute
 	}
@@ -108,8 +112,21 @@ func brokerOptions(c *configs.Config) broker.Options {
 	if c.Storage.Sync == "interval" {
 		options.SyncInterval = c.Storage.SyncInterval
 	}
+	options.DefaultReplicationFactor = c.TopicDefaults.Replicas()
+	for _, n := range c.Cluster.Nodes {
+		if !n.Witness {
+			options.DataNodes = append(options.DataNodes, n.ID)
+		}
+	}
+	slices.Sort(options.DataNodes)
+	if c.Witness() {
+		options.DedupWindow = 0
+		return options
+	}
 	for _, topic := range c.Topics {
-		options.Topics = append(options.Topics, broker.TopicSpec{Name: topic.Name, Partitions: topic.PartitionCount(), Settings: topic.Settings()})
+		options.Topics = append(options.Topics, broker.TopicSpec{
+			Name: topic.Name, Partitions: topic.PartitionCount(), ReplicationFactor: topic.Replicas(), Settings: topic.Settings(),
+		})
 	}
 	options.Mirrors = mirror.Holds(c.Mirrors)
 	return options

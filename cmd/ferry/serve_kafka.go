@@ -3,14 +3,23 @@ package main
 import (
 	"context"
 	"fmt"
+	"net"
 
 	"ferry/broker/group"
 	"ferry/broker/kafka"
 )
 
+// listenKafka binds the Kafka listeners, at the first call.
+func (g *gateway) listenKafka() (_ []net.Listener, err error) {
+	if g.kafkaListeners == nil {
+		g.kafkaListeners, err = g.listen("kafka.listen", g.config.Kafka.Listen)
+	}
+	return g.kafkaListeners, err
+}
+
 func (g *gateway) startKafka(context.Context) error {
 	config := g.config.Kafka
-	listeners, err := g.listen("kafka.listen", config.Listen)
+	listeners, err := g.listenKafka()
 	if err != nil || len(listeners) == 0 {
 		return err
 	}
@@ -22,6 +31,7 @@ func (g *gateway) startKafka(context.Context) error {
 		MaxConnectionsPerAddress: config.MaxPerAddress,
 		IdleTimeout:              config.IdleTimeout,
 		RequestTimeout:           config.RequestTimeout,
+		Standing:                 g.standing(),
 		Groups:                   group.Options{OffsetsRetention: config.OffsetsRetention, InitialRebalanceDelay: config.InitialRebalanceDelay},
 	})
 	if err != nil {
