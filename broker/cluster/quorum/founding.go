@@ -1,8 +1,8 @@
 package quorum
 
 import (
+	"errors"
 	"fmt"
-	"math"
 	"slices"
 
 	pb "go.etcd.io/raft/v3/raftpb"
@@ -41,7 +41,10 @@ func (m *member) sayHello() {
 	if m.inTouch() && m.now%helloTicks != 0 {
 		return
 	}
-	h := hello{ID: m.id, Nodes: m.nodeList(), Folder: m.Folder(), History: m.history, Led: m.joined() && m.inTouch(), Applied: m.applied}
+	h := hello{
+		ID: m.id, Nodes: m.nodeList(), Folder: m.Folder(),
+		History: m.history, Led: m.joined() && m.inTouch(), Applied: m.applied, End: m.logEnd(),
+	}
 	if m.joined() {
 		h.Folder.ClusterID = m.Machine.Metadata().ClusterID
 	}
@@ -96,7 +99,8 @@ func (m *member) seekCluster() {
 	if s := m.sessions[m.id]; s.Process != m.process && s.Process>>32 >= m.process>>32 {
 		m.beginAgain("its folder is an old copy")
 	}
-	if m.waiting = ""; m.joined() && m.inTouch() {
+	hopeful := m.hopeful
+	if m.waiting, m.hopeful = "", m.now; m.joined() && (m.inTouch() || m.leads()) {
 		return
 	}
 	others, unheard := make(map[int32]hello), []int32(nil)
@@ -110,18 +114,23 @@ func (m *member) seekCluster() {
 	known := slices.ContainsFunc(m.Nodes, func(node Node) bool { return others[node.ID].History != 0 })
 	differs := slices.IndexFunc(m.Nodes, func(node Node) bool { return others[node.ID].ID != 0 && others[node.ID].Nodes != m.nodeList() })
 	switch {
-	case m.joined() && len(unheard) > 0:
+	case known && !m.joined():
+		m.waiting = "waiting to be admitted, for which the members need a quorum"
+	case len(unheard) > 0 && m.joined():
 		m.waiting = fmt.Sprintf("there is no quorum: no contact with nodes %v", unheard)
-	case known:
-		m.waiting = "waiting for the cluster's members to make a quorum"
 	case len(unheard) > 0:
 		m.waiting = fmt.Sprintf("a new cluster needs all its nodes once: no contact with nodes %v", unheard)
 	case differs >= 0:
 		m.waiting = fmt.Sprintf("node %d has another list in cluster.nodes", m.Nodes[differs].ID)
-	case m.joined():
-		m.carryOn(others)
-	default:
+	case !m.joined():
 		m.foundIfChosen(others)
+	default:
+		var stranded bool
+		if stranded, m.waiting = m.stranded(others); stranded {
+			if m.hopeful = hopeful; !known || m.now-hopeful >= strandedTicks {
+				m.carryOn()
+			}
+		}
 	}
 }
 
@@ -146,7 +155,7 @@ func (m *member) foundIfChosen(others map[int32]hello) {
 		m.waiting = fmt.Sprintf("nodes %v each have records of their own, and a cluster starts from those of one: "+
 			"move the data folders of the others away", withRecords)
 		if slices.Contains(withRecords[1:], m.Self) {
-			m.refusal = fmt.Errorf("%s", m.waiting)
+			m.refusal = errors.New(m.waiting)
 		}
 		return
 	}
@@ -164,37 +173,6 @@ func (m *member) foundIfChosen(others map[int32]hello) {
 	}
 	m.Logger.Info("founding the cluster", "cluster", founding.ClusterID, "topics", len(founding.Topics))
 	m.found(founding.Snapshot())
-}
-
-// carryOn founds the cluster anew from the only state that is left of it. Of two
-// voters each has all that was committed. Of more, this one may lack something,
-// which does no harm only if the records that it concerned are gone as well.
-func (m *member) carryOn(others map[int32]hello) {
-	if m.waiting = "electing a controller"; slices.Equal(m.conf.Voters, []memberID{m.id}) || len(m.writes) > 0 {
-		return
-	}
-	for _, id := range m.conf.Voters {
-		h, configured := others[nodeOf(id)]
-		if id != m.id && (!configured || h.ID == id || len(m.conf.Voters) > 2 && h.Folder.Holds == Records) {
-			m.waiting = fmt.Sprintf("there is no quorum: node %d has lost its vote, or is not in cluster.nodes", nodeOf(id))
-			return
-		}
-	}
-	m.Logger.Warn("every other node has lost its folder; the cluster goes on from this one")
-	m.applyRest()
-	m.found(m.Machine.Snapshot())
-}
-
-// applyRest applies the commands of the whole log, committed or not, for a history that ends here.
-func (m *member) applyRest() {
-	if m.applied == m.store.lastIndex() {
-		return
-	}
-	for _, e := range must(m.store.Entries(m.applied+1, m.store.lastIndex()+1, math.MaxUint64)) {
-		if m.applied++; e.GetType() == pb.EntryNormal {
-			m.applyCommand(e.Data)
-		}
-	}
 }
 
 // found begins a history in which this member is the only voter. It admits the others as it would any newcomer.

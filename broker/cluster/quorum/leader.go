@@ -80,12 +80,16 @@ func (m *member) nextMembership(commit uint64) (change *pb.ConfChange) {
 	return change
 }
 
-func (m *member) applyMembership(data []byte) {
+func parseMembership(data []byte) *pb.ConfChange {
 	change := new(pb.ConfChange)
 	if err := proto.Unmarshal(data, change); err != nil {
 		panic(err) // the leader's Raft has read it
 	}
-	m.conf = m.raft.ApplyConfChange(change)
+	return change
+}
+
+func (m *member) applyMembership(data []byte) {
+	m.conf = m.raft.ApplyConfChange(parseMembership(data))
 	m.forget()
 	m.duties.nextMembership = m.now
 }

@@ -94,6 +94,7 @@ type life struct {
 	leader    memberID
 	heard     map[memberID]int64
 	lastLed   int64
+	hopeful   int64 // the last tick at which it was not stranded
 	proposals proposals
 	duties    duties
 }
@@ -252,6 +253,9 @@ func (m *member) accepts(f frame) bool {
 	message := f.message
 	if message.GetTo() != m.id {
 		return false // it is for an earlier card of this node
+	}
+	if message.GetType() == pb.MsgProp && !m.leads() {
+		return false // its sender offers it again
 	}
 	if m.joined() {
 		return f.history == m.history || f.history == 0 && message.GetType() != pb.MsgSnap

@@ -36,8 +36,9 @@ type hello struct {
 
 	// History is zero until the sender has the cluster's state.
 	History uint64
-	Led     bool     `json:",omitempty"` // it is in touch with a leader
-	Applied uint64   `json:",omitempty"`
+	Led     bool   `json:",omitempty"` // it is in touch with a leader
+	Applied uint64 `json:",omitempty"`
+	End     logEnd
 	Knows   memberID `json:",omitempty"` // the receiver's id among the members as of Applied
 }
 
