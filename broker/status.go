@@ -95,6 +95,8 @@ type StorageStatus struct {
 	Fault     string   `json:"fault,omitempty"`
 	StateLost bool     `json:"state_lost"`
 	Incidents []string `json:"incidents"`
+	// WritingSeconds is how long the commit in flight has waited for the disk.
+	WritingSeconds int64 `json:"writing_seconds"`
 
 	PackedSegments    int64 `json:"packed_segments"`
 	CompactedSegments int64 `json:"compacted_segments"`
@@ -114,7 +116,7 @@ func (b *Broker) Status() Status {
 			Full: b.upkeep.full.Load(), StateLost: b.store.Recovery().StateLost,
 			Incidents:      append([]string{}, b.store.Incidents()...),
 			PackedSegments: c.packed.Load(), CompactedSegments: c.compacted.Load(), RemovedBytes: c.removedBytes.Load(),
-			Stats: b.store.Stats(),
+			Stats: b.store.Stats(), WritingSeconds: int64(b.store.Writing() / time.Second),
 		},
 	}
 	if err := b.Fault(); err != nil {

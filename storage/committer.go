@@ -36,7 +36,9 @@ func (s *Store) commitLoop() {
 	defer s.cuts.running.Wait()
 	for g := c.next(); g != nil; g = c.next() {
 		began := time.Now()
+		s.writingSince.Store(int64(s.Uptime()) + 1)
 		wrote, err := c.persist(g)
+		s.writingSince.Store(0)
 		if err != nil {
 			g.fail(ErrClosed)
 			close(s.committerFailed)

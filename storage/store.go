@@ -83,6 +83,7 @@ type Store struct {
 
 	uptimeAtZero time.Duration // uptime when the monotonic clock read zero
 	lastRecords  atomic.Int64  // uptime of the last commit that held records
+	writingSince atomic.Int64  // just after the uptime at which the commit in flight began, or zero
 	counters     counters
 	incidents    struct {
 		sync.Mutex
@@ -186,6 +187,14 @@ func (s *Store) Quiet() time.Duration { return s.Uptime() - time.Duration(s.last
 // Changed is signalled when upkeep may have work: a checkpoint ended, damage
 // was found, or space runs low.
 func (s *Store) Changed() <-chan struct{} { return s.changed }
+
+// Writing is how long the commit in flight has waited for the disk. It takes no lock.
+func (s *Store) Writing() time.Duration {
+	if since := s.writingSince.Load(); since != 0 {
+		return max(0, s.Uptime()-time.Duration(since-1))
+	}
+	return 0
+}
 
 // Fault returns why the disk cannot be written, or nil.
 func (s *Store) Fault() error {

@@ -88,7 +88,7 @@ func (s *screen) showTopics(all admin.Topics) {
 		for i, p := range t.Partitions {
 			fmt.Fprintf(table, "%s\t%d\t", monitor.Printable(t.Name), i)
 			if at := p.Placement; at != nil {
-				fmt.Fprintf(table, "%s\t%s\t%s\t", nodeList(at.Leader), nodeList(at.Replicas...), nodeList(at.ISR...))
+				fmt.Fprintf(table, "%s\t%s\t%s\t", monitor.Nodes(at.Leader), monitor.Nodes(at.Replicas...), monitor.Nodes(at.ISR...))
 			}
 			fmt.Fprintf(table, "%d\t%d\t%s\t%s\n", p.Start, p.End, monitor.Size(p.Bytes), lags(t, i))
 		}
@@ -99,16 +99,6 @@ func (s *screen) showTopics(all admin.Topics) {
 	} else if all.OmittedReaders > 0 {
 		fmt.Fprintln(s, "Some groups are left out; 'ferry groups' has them all.")
 	}
-}
-
-func nodeList(ids ...int32) string {
-	var list []string
-	for _, id := range ids {
-		if id >= 0 {
-			list = append(list, strconv.Itoa(int(id)))
-		}
-	}
-	return cmp.Or(strings.Join(list, ","), "none")
 }
 
 func lags(t admin.Topic, partition int) string {

@@ -6,6 +6,8 @@ const (
 	// A disk that will be full this soon is a warning, and then a problem.
 	fullSoon     = day
 	fullVerySoon = time.Hour
+	// hangSeconds is longer than a sound card pauses for its own housekeeping.
+	hangSeconds = 15
 	// hotCelsius is where a Raspberry Pi begins to slow itself down.
 	hotCelsius = 80
 	// certificateNotice is how long before its end a certificate is warned of.
@@ -14,12 +16,17 @@ const (
 	firstPlausibleYear = 2025
 )
 
+func (r *report) hanging() bool { return r.broker.Storage.WritingSeconds >= hangSeconds }
+
 func (r *report) answerDisk(w *writer) {
 	disk, o := r.broker.Storage, r.outlook.Disk
 	switch {
 	case disk.Fault != "":
 		w.answer("Disk", "failing")
 		w.find(Problem, "disk", "the disk is failing, so new records are refused: %s", disk.Fault)
+	case r.hanging():
+		w.answer("Disk", "hanging")
+		w.find(Problem, "disk", "the disk has not finished a write for %s, so nothing is acknowledged", period(disk.WritingSeconds))
 	case disk.Full:
 		w.answer("Disk", "full")
 		w.find(Problem, "disk", "storage is full, so new records are refused")

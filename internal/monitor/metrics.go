@@ -14,20 +14,26 @@ const maxTopicLabels = 100
 
 func (m *Monitor) serveMetrics(w http.ResponseWriter, request *http.Request) {
 	r, _ := m.report(request.Context())
+	if r.cluster == nil {
+		r.topics = m.catalog.Topics()
+	}
 	w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
 	e := &exposition{out: bufio.NewWriter(w)}
-	r.expose(e, m.catalog.Topics())
+	r.expose(e)
 	_ = e.out.Flush() // the client has gone
 }
 
-func (r *report) expose(e *exposition, topics admin.Topics) {
+func (r *report) expose(e *exposition) {
 	r.exposeHealth(e)
 	r.exposeIngest(e)
 	r.exposeSources(e)
 	r.exposeMirrors(e)
 	r.exposeStorage(e)
 	r.exposeMachine(e)
-	exposeTopics(e, topics)
+	r.exposeTopics(e)
+	if r.cluster != nil {
+		r.exposeCluster(e)
+	}
 }
 
 func (r *report) exposeHealth(e *exposition) {
@@ -129,7 +135,7 @@ func (r *report) exposeStorage(e *exposition) {
 	e.begin("storage_free_bytes", "The room, and all that may be deleted to make more.").count(o.FreeBytes)
 	e.begin("storage_full_in_seconds", "When storage will be full. Absent unless it is filling.").known(o.FullInSeconds)
 	e.begin("storage_full", "Whether records are refused for want of space.").flag(s.Full)
-	e.begin("storage_failing", "Whether records are refused because the disk fails.").flag(s.Fault != "")
+	e.begin("storage_failing", "Whether the disk fails or hangs.").flag(s.Fault != "" || r.hanging())
 	e.begin("storage_incidents", "Damaged or lost files met since the start.").count(int64(len(s.Incidents)))
 	e.begin("storage_syncs_total", "Syncs.").count(s.Syncs)
 	e.begin("storage_written_bytes_total", "Bytes written to the journal and the segments.").count(s.WrittenBytes)
@@ -152,7 +158,8 @@ func (r *report) exposeMachine(e *exposition) {
 	}
 }
 
-func exposeTopics(e *exposition, all admin.Topics) {
+func (r *report) exposeTopics(e *exposition) {
+	all := r.topics
 	topics := all.Topics[:min(len(all.Topics), maxTopicLabels)]
 	e.begin("topics", "Topics.").count(int64(len(all.Topics)))
 	e.begin("topic_bytes", "The size of a topic's records.")
@@ -172,4 +179,7 @@ func exposeTopics(e *exposition, all admin.Topics) {
 	e.begin("metrics_omitted", "What has no series of its own, to keep their number bounded.")
 	e.count(int64(len(all.Topics)-len(topics)), "kind", "topic")
 	e.count(int64(all.OmittedReaders), "kind", "group")
+	if r.cluster != nil {
+		e.count(int64(max(0, r.cluster.Partitions-maxPartitionLabels)), "kind", "partition")
+	}
 }

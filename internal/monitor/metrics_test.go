@@ -16,6 +16,7 @@ import (
 
 	"ferry/bridge/mirror"
 	"ferry/broker/admin"
+	"ferry/broker/cluster"
 )
 
 // everyMetric exposes a gateway that has all that a metric can be about.
@@ -27,13 +28,14 @@ func everyMetric(t *testing.T, topics admin.Topics) map[string]*dto.MetricFamily
 	r.outlook.Mirrors[0].DrainedInSeconds, r.outlook.Disk.FullInSeconds = some, some
 	var text bytes.Buffer
 	e := &exposition{out: bufio.NewWriter(&text)}
-	r.expose(e, topics)
+	r.topics, r.cluster = topics, &cluster.Status{Nodes: []cluster.NodeStatus{{ID: 1}}}
+	r.expose(e)
 	must(t, e.out.Flush())
 	return parseMetrics(t, &text)
 }
 
 func oneTopic(groups ...string) admin.Topics {
-	topic := admin.Topic{Name: "t", Partitions: []admin.Partition{{}}}
+	topic := admin.Topic{Name: "t", Partitions: []admin.Partition{{Placement: &admin.Placement{}}}}
 	for _, group := range groups {
 		topic.Readers = append(topic.Readers, admin.Reader{Group: group})
 	}
@@ -115,11 +117,11 @@ func TestAnyGroupNameMakesALabelOfItsOwn(t *testing.T) {
 func TestTopicLabelsAreBounded(t *testing.T) {
 	var all admin.Topics
 	for i := range maxTopicLabels + 7 {
-		all.Topics = append(all.Topics, admin.Topic{Name: fmt.Sprint("t", i)})
+		all.Topics = append(all.Topics, admin.Topic{Name: fmt.Sprint("t", i), Partitions: slices.Repeat(oneTopic().Topics[0].Partitions, 4)})
 	}
 	families := everyMetric(t, all)
 	labelled, omitted := len(families["ferry_topic_bytes"].GetMetric()), families["ferry_metrics_omitted"].GetMetric()[0].GetGauge().GetValue()
-	if labelled != maxTopicLabels || omitted != 7 {
+	if labelled != maxTopicLabels || omitted != 7 || len(families["ferry_partition_leader"].GetMetric()) != maxPartitionLabels {
 		t.Errorf("%d topics have labels, and %v are omitted", labelled, omitted)
 	}
 }

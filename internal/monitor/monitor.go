@@ -113,6 +113,9 @@ func (m *Monitor) report(ctx context.Context) (*report, map[string]any) {
 	r.host, r.date, r.deviceWritten = host, m.broker.Clock().Now(), now.deviceWritten
 	r.outlook = m.history.outlook(&now, r.mirrors, found)
 	m.noteRises(r, now.at)
+	if r.cluster != nil {
+		r.topics = m.catalog.Topics()
+	}
 	return r, sections
 }
 

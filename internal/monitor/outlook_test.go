@@ -4,11 +4,13 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"ferry/bridge/mirror"
 	"ferry/broker"
+	"ferry/storage/vfs"
 )
 
 func expectNear(t *testing.T, what string, got *float64, want, tolerance float64) {
@@ -141,6 +143,37 @@ func TestALossIsAProblemThenAWarningThenHistory(t *testing.T) {
 	expectWords(t, r.look(), Warning, "the last 1h ago")
 	r.b.Clock.Advance(day)
 	expectWords(t, r.look(), OK, "Dropped: 7 in ferry-gaps as overflow")
+}
+
+func TestADeadLetterIsDroppedOnce(t *testing.T) {
+	r := newRig(t)
+	_, err := r.b.ReportGap(t.Context(), broker.Gap{Topic: "t", To: 1, Records: 1, Reason: "poison"})
+	must(t, err)
+	r.mirror.DeadLetters = 1
+	expectWords(t, r.look(), Problem, "1 record dropped")
+}
+
+func TestADiskThatHangsIsAProblem(t *testing.T) {
+	r := newRig(t)
+	r.store(1)
+	var armed atomic.Bool
+	hung, freed := make(chan struct{}), make(chan struct{})
+	r.b.FS.SetHook(func(op vfs.Op, _ string) error {
+		if op == vfs.OpSync && armed.Swap(false) {
+			close(hung)
+			<-freed
+		}
+		return nil
+	})
+	armed.Store(true)
+	commit, err := r.b.Append(t.Context(), []broker.Message{{Partition: r.partition()}})
+	must(t, err)
+	<-hung
+	r.b.Clock.Advance(time.Minute)
+	expectWords(t, r.look(), Problem, "the disk has not finished a write for 1m")
+	close(freed)
+	must(t, commit.Wait(t.Context()))
+	expectWords(t, r.look(), OK)
 }
 
 func TestHistoryHasRatesAndSurvivesACounterThatStartsAgain(t *testing.T) {

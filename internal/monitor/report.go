@@ -14,6 +14,8 @@ import (
 	"ferry/broker"
 	"ferry/broker/admin"
 	"ferry/broker/auth"
+	"ferry/broker/cluster"
+	"ferry/broker/cluster/forward"
 	"ferry/broker/kafka"
 )
 
@@ -39,10 +41,13 @@ type report struct {
 	routes  route.Status
 	sources []source.Status
 	mirrors []mirror.Status
+	cluster *cluster.Status
+	forward forward.Status
 
 	host          admin.Host
 	date          time.Time
 	deviceWritten int64
+	topics        admin.Topics
 	outlook       outlook
 }
 
@@ -66,6 +71,10 @@ func newReport(sections map[string]any) *report {
 			r.sources = s
 		case []mirror.Status:
 			r.mirrors = s
+		case cluster.Status:
+			r.cluster = &s
+		case forward.Status:
+			r.forward = s
 		}
 	}
 	return r
@@ -121,6 +130,7 @@ func (r *report) dropped() []tally {
 	// Prometheus sees no rise in a series that begins above zero, so the broker's own reasons are always there.
 	gaps := map[string]int64{"damage": 0, "deleted": 0, "overflow": 0}
 	maps.Copy(gaps, r.broker.Dropped)
+	delete(gaps, "poison") // these are the dead letters again
 	for _, reason := range slices.Sorted(maps.Keys(gaps)) {
 		tallies = append(tallies, tally{gaps[reason], "gap_" + reason, "in " + broker.TopicGaps + " as " + reason})
 	}

@@ -92,14 +92,22 @@ func worse(a, b string) string { return states[max(severity(a), severity(b))] }
 
 func (r *report) summarise() Summary {
 	w := &writer{Summary: Summary{Health: Health{State: OK, Findings: []Finding{}}}}
-	w.group = "Flow"
-	r.answerIngest(w)
-	r.answerSources(w)
-	r.answerMirrors(w)
-	r.answerDevices(w)
+	if r.cluster != nil {
+		w.group = "Cluster"
+		r.answerCluster(w)
+	}
+	if !r.witness() {
+		w.group = "Flow"
+		r.answerIngest(w)
+		r.answerSources(w)
+		r.answerMirrors(w)
+		r.answerDevices(w)
+	}
 	r.answerDisk(w)
-	w.group = "Since the start"
-	r.answerCounts(w)
+	if !r.witness() {
+		w.group = "Since the start"
+		r.answerCounts(w)
+	}
 	w.group = "Machine"
 	r.answerMachine(w)
 	w.Health.conclude()

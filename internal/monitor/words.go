@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"strconv"
@@ -77,4 +78,15 @@ func Printable(text string) string {
 		}
 	}
 	return out.String()
+}
+
+// Nodes lists node ids, of which a negative one stands for none.
+func Nodes(ids ...int32) string {
+	var list []string
+	for _, id := range ids {
+		if id >= 0 {
+			list = append(list, strconv.Itoa(int(id)))
+		}
+	}
+	return cmp.Or(strings.Join(list, ","), "none")
 }

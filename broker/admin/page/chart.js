@@ -86,7 +86,7 @@ export class Chart {
     /** @type {(point: Point) => number} */
     const x = (point) => Math.round(width * (1 - point.seconds_ago / seconds));
     const curve = points.map((point) => `${x(point)} ${(height * (1 - this.#value(point) / top)).toFixed(1)}`).join("L");
-    this.#curve.setAttribute("d", `M${curve}`);
+    this.#curve.setAttribute("d", `M${curve}h0`);
     this.#area.setAttribute("d", `M${x(first)} ${height}L${curve}V${height}Z`);
     this.#top.textContent = number(top);
     this.#start.textContent = ago(seconds);

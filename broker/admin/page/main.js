@@ -49,12 +49,14 @@ function showStatus({ process, health, answers }) {
   fill(verdict, health.text);
   const findings = health.findings.map(({ state, text }) => element("li", state, element("b", "", state), " ", text));
   fill(find("findings", HTMLElement), ...findings);
-  const sections = [...new Set(answers.map((answer) => answer.group))].map((group) => {
+  const groups = [...new Set(answers.map((answer) => answer.group))];
+  const sections = groups.map((group) => {
     const cards = answers.filter((answer) => answer.group === group).map(answerCard);
     return element("section", "", element("h2", "", group), element("div", "cards", ...cards));
   });
-  fill(find("flow", HTMLElement), ...sections.slice(0, 1));
-  fill(find("answers", HTMLElement), ...sections.slice(1));
+  const aboveCharts = Math.max(groups.indexOf("Flow"), 0) + 1;
+  fill(find("flow", HTMLElement), ...sections.slice(0, aboveCharts));
+  fill(find("answers", HTMLElement), ...sections.slice(aboveCharts));
 }
 
 /** @type {number | undefined} */
