@@ -111,7 +111,9 @@ func (n *Node) Start(b *broker.Broker) error {
 	}
 	config := quorum.Config{
 		Self: n.opts.NodeID, Machine: n.machine, Logger: n.log,
-		Folder: func() quorum.Folder { return *n.folder.Load() }, Found: n.founding, Introduce: n.introduce,
+		Folder: func() quorum.Folder { return *n.folder.Load() }, Found: n.founding,
+		Join:      control.Join{Witness: n.witness, Name: b.NodeName(), Endpoints: n.opts.Endpoints},
+		Forgetful: b.Recovery().JournalDamaged || b.Recovery().StateLost,
 	}
 	addresses := make(map[int32]string)
 	for _, m := range n.opts.Members {
@@ -131,14 +133,6 @@ func (n *Node) Start(b *broker.Broker) error {
 	n.link.Serve(n.opts.Listener)
 	n.running.Go(func() { newReconciler(n).run(n.ctx) })
 	return nil
-}
-
-func (n *Node) introduce() control.Join {
-	recovery := n.broker.Recovery()
-	return control.Join{
-		Witness: n.witness, Name: n.broker.NodeName(), Endpoints: n.opts.Endpoints,
-		Doubtful: recovery.JournalDamaged || recovery.StateLost,
-	}
 }
 
 func (n *Node) hasStarted() bool {

@@ -114,7 +114,6 @@ func TestWhatARestartCosts(t *testing.T) {
 	}{
 		"intact":              {Join{Folder: 1}, 1, []int32{1, 2, 3}},
 		"intact and empty":    {Join{Folder: 1, Empty: true}, 1, []int32{1, 2, 3}},
-		"doubtful":            {Join{Folder: 1, Doubtful: true}, 2, []int32{2, 3}},
 		"with another folder": {Join{Folder: 2}, 2, []int32{2, 3}},
 		"as a witness":        {Join{Folder: 2, Witness: true, Empty: true}, 2, []int32{2, 3}},
 	} {

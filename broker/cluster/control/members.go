@@ -8,17 +8,14 @@ import (
 
 // Join makes a node live. A node sends it when it starts, and again after it was taken for dead.
 type Join struct {
-	Node            int32
-	Witness         bool
-	Name            string
-	Endpoints       []string
+	Node      int32
+	Witness   bool
+	Name      string
+	Endpoints []string
+	// A node with another Folder than before may lack records that it had
+	// confirmed, and leaves each ISR that has another member.
 	Process, Folder uint64
-
-	// The rest counts only the first time that a process joins. A node that may
-	// lack records which it had confirmed leaves each ISR that has another member.
-	Doubtful bool          // of every partition, as is a node with another folder than before
-	Damaged  []PartitionID // of these
-	Empty    bool          // it has no records at all
+	Empty           bool // it has no records at all
 }
 
 func (c Join) change(m *Metadata) error {
@@ -43,14 +40,14 @@ func (c Join) change(m *Metadata) error {
 	if m.Coordinator.Node == c.Node {
 		m.Coordinator.Node = None
 	}
-	m.editPartitions(func(id PartitionID, p *Partition) {
+	m.editPartitions(func(_ PartitionID, p *Partition) {
 		if p.Leader == c.Node {
 			p.Leader = None // whoever is elected gets a new epoch
 		}
 		switch {
 		case replaced && c.Empty:
 			p.forget(c.Node)
-		case replaced || c.Doubtful || slices.Contains(c.Damaged, id):
+		case replaced:
 			p.dropUnlessLast(c.Node)
 		}
 		if c.Witness {

@@ -32,7 +32,8 @@ func (m *model) step() {
 	case 2:
 		m.resume(member.ID)
 	case 3:
-		m.start(Join{Node: member.ID, Folder: m.folders[member.ID], Doubtful: m.rand.IntN(4) == 0})
+		m.folders[member.ID] += m.rand.Uint64N(4) / 3 // now and then it has lost its state
+		m.start(Join{Node: member.ID, Folder: m.folders[member.ID]})
 	case 4:
 		m.wipe(member.ID)
 	case 5, 6, 7: // a follower catches up

@@ -48,8 +48,10 @@ type Config struct {
 	Folder func() Folder
 	// Found returns the topics, defaults and shared state that the node would bring into a new cluster.
 	Found func() (control.Founding, error)
-	// Introduce returns the node's name and endpoints, and what it may have lost.
-	Introduce func() control.Join
+	// Join has what the node tells of itself: its name, its endpoints, and whether it is a witness.
+	Join control.Join
+	// Forgetful says that the disk may have lost writes that were synced, and so votes.
+	Forgetful bool
 }
 
 // world is a member's way out. None of its methods may block or call back.
@@ -108,7 +110,7 @@ type write struct {
 
 func newMember(config Config, w world, disk Reader) (*member, error) {
 	m := &member{Config: config, world: w, compactEntries: 1024, peers: make(map[int32]peer)}
-	found, err := load(disk)
+	found, err := load(disk, config.Forgetful)
 	if err != nil {
 		return nil, err
 	}

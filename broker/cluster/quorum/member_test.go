@@ -128,15 +128,28 @@ func TestOldCopyOfACardBecomesANewMember(t *testing.T) {
 	}
 }
 
-func TestDamagedLogBecomesANewMember(t *testing.T) {
-	s := settled(t, 3)
-	b := s.follower()
-	id, chunk := b.id, b.store.head.chunkKey(0)
-	b.crash()
-	b.card.values[chunk] = bytes.ToUpper(b.card.values[chunk])
-	s.settle()
-	if b.id == id {
-		t.Fatal("the member kept its vote")
+func TestDamagedCardBecomesANewMember(t *testing.T) {
+	for name, damage := range map[string]func(*box){
+		"a changed snapshot": func(b *box) { b.card.values[b.store.head.chunkKey(0)] = []byte("other") },
+		"a missing entry":    func(b *box) { delete(b.card.values, entryKey(b.store.lastIndex()-1)) },
+		"a damaged journal":  func(b *box) { b.forgetful = true },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := settled(t, 3)
+			s.do(s.box(1), newTopic("a", 3))
+			s.settle()
+			b := s.follower()
+			id := b.id
+			damage(b)
+			s.isolate(b.node)
+			b.restart()
+			s.run(5)
+			b.restart() // before anyone has heard of it
+			s.settle()
+			if p := b.Machine.Metadata().Topic("a").Partitions[0]; b.id == id || slices.Contains(p.ISR, b.node) {
+				t.Fatalf("member %x is now %x, and the ISR %v", id, b.id, p.ISR)
+			}
+		})
 	}
 }
 

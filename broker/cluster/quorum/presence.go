@@ -20,7 +20,7 @@ func (m *member) announce() {
 	if m.presence.joining || m.presence.leaving || !m.joined() || m.present(meta) && meta.Live(m.Self) {
 		return
 	}
-	join := m.Introduce()
+	join := m.Join
 	join.Node, join.Folder, join.Process, join.Empty = m.Self, m.id, m.process, m.Folder().Holds < Records
 	m.presence.joining = true
 	if m.propose(control.Encode(join), func(error) { m.presence.joining = false }) != nil {

@@ -9,7 +9,7 @@ import (
 
 // Release erases a stopped node's membership. The shared keys with the prefix become the node's own.
 func Release(ctx context.Context, disk Disk, prefix string) error {
-	found, err := load(disk)
+	found, err := load(disk, false)
 	if err != nil {
 		return err
 	}

@@ -57,6 +57,7 @@ type box struct {
 	synced    int
 	inspected [2]uint64
 	frozen    bool // as by SIGSTOP
+	forgetful bool // at its next start
 	stalled   bool // its disk finishes nothing
 }
 
@@ -110,8 +111,8 @@ func (s *sim) box(node int32) *box { return s.boxes[node-1] }
 func (b *box) start() {
 	config := Config{
 		Self: b.node, Nodes: b.sim.nodes, Machine: control.NewMachine(), Logger: slog.New(slog.DiscardHandler),
-		Folder:    func() Folder { return b.card.folder },
-		Introduce: func() control.Join { return control.Join{Witness: b.witness()} },
+		Folder: func() Folder { return b.card.folder },
+		Join:   control.Join{Witness: b.witness()}, Forgetful: b.forgetful,
 		Found: func() (control.Founding, error) {
 			return control.Founding{Shared: []state.Op{{Key: "founder", Value: fmt.Append(nil, b.node)}}}, nil
 		},
@@ -120,7 +121,7 @@ func (b *box) start() {
 	if b.member, err = newMember(config, b, b.card); err != nil {
 		b.sim.t.Fatal(err)
 	}
-	b.compactEntries = 32
+	b.compactEntries, b.forgetful = 32, false
 }
 
 func (b *box) witness() bool { return slices.Contains(b.sim.nodes, Node{b.node, true}) }

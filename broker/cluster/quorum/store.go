@@ -29,7 +29,10 @@ const (
 	chunkBytes = 64 << 10
 )
 
-var errDamaged = errors.New("the stored log of the cluster is damaged")
+var (
+	errDamaged   = errors.New("the stored log of the cluster is damaged")
+	errForgetful = errors.New("the card may have lost some of what the node had promised")
+)
 
 // Reader reads the node's own state.
 type Reader interface {
@@ -176,7 +179,7 @@ type stored struct {
 	damage   error        // why all of it is litter
 }
 
-func load(r Reader) (stored, error) {
+func load(r Reader, forgetful bool) (stored, error) {
 	values := make(map[string][]byte)
 	var keys []string
 	err := r.Scan(keyPrefix, func(key string, value []byte) error {
@@ -188,7 +191,10 @@ func load(r Reader) (stored, error) {
 	}
 	found := stored{store: newStore()}
 	if values[selfKey] != nil {
-		if err := found.take(values, keys); err != nil {
+		if err = found.take(values, keys); forgetful {
+			err = errForgetful
+		}
+		if err != nil {
 			found = stored{store: newStore(), damage: err, litter: []state.Op{{Key: selfKey}}}
 		}
 	}
