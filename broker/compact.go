@@ -59,7 +59,7 @@ func (b *Broker) compact(ctx context.Context, p *Partition, urgent bool) error {
 }
 
 func (b *Broker) compactable(p *Partition) []storage.Segment {
-	segments, owed := settledPrefix(p.log.Segments()), b.holds.owedFrom(p)
+	segments, owed := settledPrefix(p.log.Segments()), b.keptFrom(p)
 	lag := p.topic.Settings().MinCompactionLag
 	for i, seg := range segments {
 		if seg.End > owed || b.Uptime()-seg.Touched < lag {

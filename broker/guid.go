@@ -80,3 +80,34 @@ func (t *Topic) identify(header string, guid []byte, r *batch.Record) (dedup.Key
 	}
 	return dedup.Digest(t.id[:], guid, r.Key, r.Value), true
 }
+
+// tag returns the key under which the window holds a record of p. In a cluster
+// that names the partition, since only those that a node leads count.
+func (p *Partition) tag(key dedup.Key) dedup.Key {
+	if p.replica == nil {
+		return key
+	}
+	return key.Tagged(uint16(p.index))
+}
+
+// repeats says whether a record for p is in its topic already, and if so has
+// the acknowledgement wait for the original. It needs the update lock.
+func (p *Partition) repeats(tx *storage.Tx, key dedup.Key, rc *receipt) bool {
+	window := p.topic.broker.guids.window
+	if p.replica == nil {
+		return window.Has(key)
+	}
+	return window.HasTagged(key, func(index uint16) bool {
+		holder := p.topic.Partition(int32(index))
+		if holder != p && (holder == nil || !holder.Leads()) {
+			return false
+		}
+		rc.rely(tx, holder)
+		return true
+	})
+}
+
+// admitGUID adds a record's key to the window, and reports false for a repeat.
+func (p *Partition) admitGUID(tx *storage.Tx, key dedup.Key, rc *receipt) bool {
+	return (p.replica == nil || !p.repeats(tx, key, rc)) && p.topic.broker.guids.window.Add(p.tag(key))
+}

@@ -21,7 +21,11 @@ type epochStart struct {
 	From  int64 `json:"from"`
 }
 
-const maxEpochs = 128
+const (
+	maxEpochs = 128
+	// firstEpoch is that of the first leader of a partition that a cluster created.
+	firstEpoch = 1
+)
 
 // unknownEpoch is the epoch of records that the history does not go back to.
 const unknownEpoch = -1
@@ -97,4 +101,8 @@ func (p *Partition) setHistory(tx *storage.Tx, h History) {
 // labelSize bounds what a new label of p adds to a commit.
 func (p *Partition) labelSize() int {
 	return storage.LabelSize(p.topic.name, encode(p.topic.shape.Load().overrides)) + maxNotesBytes
+}
+
+func (h History) equal(other History) bool {
+	return slices.Equal(h.Epochs, other.Epochs) && slices.Equal(h.Origins, other.Origins)
 }

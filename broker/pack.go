@@ -67,7 +67,7 @@ func (b *Broker) pack(ctx context.Context, p *Partition, wanted func(storage.Seg
 func (b *Broker) nextToPack(p *Partition, from int64, wanted func(storage.Segment) bool) []storage.Segment {
 	segments, settings := p.log.Segments(), p.topic.Settings()
 	for i, seg := range segments {
-		if seg.Base < from || !seg.Settled || !worthPacking(seg) || seg.Compacted != 0 || !wanted(seg) {
+		if seg.Base < from || !seg.Settled || seg.End > p.replicatedEnd() || !worthPacking(seg) || seg.Compacted != 0 || !wanted(seg) {
 			continue
 		}
 		if i == 0 {

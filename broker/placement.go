@@ -3,6 +3,7 @@ package broker
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -23,6 +24,12 @@ type replica struct {
 	placement atomic.Pointer[Placement]
 	// leads and begun change under mu.
 	leads atomic.Bool
+	// cutting says that a truncation is unfinished, and that the log takes nothing meanwhile.
+	cutting atomic.Bool
+	// followed is how far a leader has said that this log is below its high watermark.
+	followed atomic.Int64
+	// sharedStart is the least log start among the in-sync followers.
+	sharedStart atomic.Int64
 
 	mu sync.Mutex
 	// begun says that BeginEpoch has run in this epoch, and found the log's end at inherited.
@@ -34,6 +41,7 @@ type replica struct {
 
 func newReplica(epoch int32) *replica {
 	r := new(replica)
+	r.sharedStart.Store(math.MaxInt64)
 	r.placement.Store(&Placement{Leader: NoNode, Epoch: epoch})
 	return r
 }
@@ -87,6 +95,7 @@ func (p *Partition) stepDown(cause error) {
 // abandon ends a replica's service for good.
 func (p *Partition) abandon(cause error) {
 	if r := p.replica; r != nil {
+		defer p.log.Wake()
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		r.placement.Store(&Placement{Leader: NoNode, Epoch: p.LeaderEpoch()})
@@ -123,6 +132,9 @@ func (p *Partition) BeginEpoch(ctx context.Context, epoch int32) error {
 		if r.begun {
 			return nil
 		}
+		if r.cutting.Load() {
+			return errCutting
+		}
 		end := tx.End(p.log)
 		h := p.history.Load().before(end)
 		if err := h.begin(epoch, end, p.LogStart()); err != nil {
@@ -149,6 +161,47 @@ func (p *Partition) Confirm(epoch int32, end int64) {
 	if min(end, p.HighWatermark()) >= r.inherited && !r.leads.Swap(true) {
 		p.announce()
 	}
+}
+
+// ConfirmStart tells the leader that no in-sync follower serves records before start.
+func (p *Partition) ConfirmStart(start int64) {
+	if p.replica.sharedStart.Swap(start) != start {
+		p.log.Wake()
+	}
+}
+
+// awaitStart returns once the in-sync followers have moved their log start up to start.
+func (p *Partition) awaitStart(ctx context.Context, start int64) error {
+	if p.replica == nil {
+		return nil
+	}
+	moved := make(chan struct{}, 1)
+	defer p.Notify(moved)()
+	signal(p.topic.broker.urgency)
+	for p.replica.sharedStart.Load() < start {
+		if !p.Leads() {
+			return p.notLeader()
+		}
+		select {
+		case <-moved:
+		case <-p.topic.broker.upkeep.ctx.Done():
+			return ErrClosed
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// replicatedEnd bounds what upkeep may remove or rewrite: whatever lies beyond may yet be truncated.
+func (p *Partition) replicatedEnd() int64 {
+	switch {
+	case p.replica == nil:
+		return math.MaxInt64
+	case p.replica.cutting.Load():
+		return 0
+	}
+	return p.HighWatermark()
 }
 
 // checkLeads says why the partition takes no record now. It needs the update lock.

@@ -195,14 +195,15 @@ func (b *Broker) admit(tx *storage.Tx, in *incoming) error {
 	omitted, changed := 0, false
 	for i := range in.guids {
 		g := &in.guids[i]
-		if repeat := g.twin || b.guids.window.Has(g.key); repeat != g.omitted {
+		if repeat := g.twin || p.repeats(tx, g.key, in.receipt); repeat != g.omitted {
 			g.omitted, changed = repeat, true
 		}
 		if g.omitted {
 			omitted++
 		}
 	}
-	if omitted == int(produced.Count()) {
+	// Followers learn sequence numbers from the log alone, so there such a batch is stored empty.
+	if omitted == int(produced.Count()) && (p.replica == nil || produced.ProducerID() < 0) {
 		// Nothing in the log will tell of these sequence numbers, so the state must.
 		tx.Put(b.producers.recordUnstored(p, produced)...)
 		b.counts.repeats.Add(int64(omitted))
@@ -224,7 +225,7 @@ func (b *Broker) admit(tx *storage.Tx, in *incoming) error {
 	tx.Put(b.producers.record(p, in.stored)...)
 	for _, g := range in.guids {
 		if !g.omitted {
-			b.guids.window.Add(g.key)
+			b.guids.window.Add(p.tag(g.key))
 		}
 	}
 	b.counts.records.Add(int64(in.stored.Count()))

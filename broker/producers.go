@@ -68,6 +68,7 @@ type producers struct {
 	newest, oldest *producer
 	uses           uint64
 	snapshots      uint32
+	evicted        bool
 	changed        map[producerKey]struct{} // since the last snapshot
 }
 
@@ -86,6 +87,8 @@ func (ps *producers) check(p *Partition, b batch.Batch) (offset int64, repeat bo
 	pr := ps.table[producerKey{p, b.ProducerID()}]
 	first, epoch := b.BaseSequence(), b.ProducerEpoch()
 	switch {
+	case pr == nil && first != 0 && b.ProducerID() >= 0 && ps.knowsAll(p):
+		return 0, false, fmt.Errorf("%w: got %d, expected 0", ErrOutOfOrderSequence, first)
 	case pr == nil:
 		return 0, false, nil
 	case epoch < pr.epoch:
@@ -100,21 +103,56 @@ func (ps *producers) check(p *Partition, b batch.Batch) (offset int64, repeat bo
 			return sent.offset, true, nil
 		}
 	}
+	if p.replica != nil && pr.count == 0 && first < pr.next {
+		return 0, false, nil // the batch that expect saw had overtaken this one, which went to another leader
+	}
 	if first != pr.next && (!pr.incomplete || first < pr.next) {
 		return 0, false, fmt.Errorf("%w: got %d, expected %d", ErrOutOfOrderSequence, first, pr.next)
 	}
 	return 0, false, nil
 }
 
+// knowsAll says that p has had another leader, and that the table has every
+// producer of its log. An unknown one's first batches may then be waiting at
+// the old leader, and the later ones must not overtake their retry.
+func (ps *producers) knowsAll(p *Partition) bool {
+	return p.replica != nil && p.LeaderEpoch() > firstEpoch && !p.notes.Forgetful && !ps.evicted && len(ps.table) < ps.limit
+}
+
 // expect notes the refused batch of a producer whose next sequence number is
 // not known, so that the ones pipelined behind it cannot overtake its retry.
 func (ps *producers) expect(p *Partition, b batch.Batch) {
-	if key := (producerKey{p, b.ProducerID()}); key.id >= 0 && (ps.table[key] == nil || ps.table[key].incomplete) {
+	if key := (producerKey{p, b.ProducerID()}); key.id >= 0 && ps.unsure(key) {
 		pr := ps.use(key)
 		if pr.epoch != b.ProducerEpoch() {
 			pr.count = 0
 		}
 		pr.epoch, pr.next, pr.incomplete = b.ProducerEpoch(), b.BaseSequence(), false
+	}
+}
+
+func (ps *producers) unsure(key producerKey) bool {
+	if pr := ps.table[key]; pr != nil {
+		return pr.incomplete
+	}
+	return !ps.knowsAll(key.partition)
+}
+
+// rollBack forgets the batches of p that reach beyond end.
+func (ps *producers) rollBack(p *Partition, end int64) {
+	for key, pr := range ps.table {
+		if key.partition != p || pr.end <= end {
+			continue
+		}
+		for pr.count > 0 && pr.recent[0].offset+int64(pr.recent[0].count) > end {
+			pr.next = pr.recent[0].first
+			copy(pr.recent[:], pr.recent[1:])
+			pr.count--
+		}
+		if pr.end = 0; pr.count > 0 {
+			pr.end = max(0, pr.recent[0].offset+int64(pr.recent[0].count))
+		}
+		ps.changed[key] = struct{}{}
 	}
 }
 
@@ -200,6 +238,7 @@ func (ps *producers) insert(pr *producer) {
 	ps.newest = pr
 	if len(ps.table) > ps.limit {
 		ps.remove(ps.oldest)
+		ps.evicted = true
 	}
 }
 

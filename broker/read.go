@@ -17,7 +17,12 @@ const maxStoredRecord = maxMessageCeiling + 2*recordSlack
 // follows offset; the first may hold earlier records. next is where to go on,
 // also across gaps. No bytes come only at the high watermark.
 func (p *Partition) Read(buf []byte, offset int64) (n int, next int64, err error) {
-	return p.log.Read(buf, offset)
+	if n, next, err = p.log.Read(buf, offset); err == nil && p.replica != nil {
+		if err := p.checkSkipped(offset, next); err != nil {
+			return 0, offset, err
+		}
+	}
+	return n, next, err
 }
 
 // Notify sends on ch, without blocking, when the high watermark or the durable
@@ -148,5 +153,8 @@ func (p *Partition) DeleteRecords(ctx context.Context, before int64) error {
 		}
 	}
 	defer signal(b.upkeep.kick)
-	return p.log.HideBefore(ctx, before)
+	if err := p.log.HideBefore(ctx, before); err != nil {
+		return err
+	}
+	return p.awaitStart(ctx, before)
 }

@@ -138,5 +138,6 @@ func (p *Partition) UrgentEnd() int64 {
 	return r.urgentTo
 }
 
-// Urgency is signalled when some partition's UrgentEnd moves. It has one reader.
+// Urgency is signalled when some partition's UrgentEnd moves, or its log start by command.
+// It has one reader.
 func (b *Broker) Urgency() <-chan struct{} { return b.urgency }

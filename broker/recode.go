@@ -3,7 +3,6 @@ package broker
 import (
 	"errors"
 
-	"ferry/storage"
 	"ferry/storage/batch"
 )
 
@@ -14,11 +13,17 @@ const recodedBytes = 256 << 10
 // timestamps and headers. Each batch starts where the one before ended,
 // whatever was left out between, as a segment requires.
 type recoder struct {
-	out        *storage.Rewriter
+	out        batchWriter
 	builder    batch.Builder
 	open       bool
 	style      batchStyle
 	plain, dst []byte
+}
+
+// batchWriter takes batches that each start at its End.
+type batchWriter interface {
+	End() int64
+	Write(batch.Batch) error
 }
 
 // batchStyle is what the records of one batch must share.

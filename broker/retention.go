@@ -20,11 +20,14 @@ func (b *Broker) RetentionBytes(p *Partition) int64 {
 	return limit
 }
 
+// keptFrom returns the first offset that a mirror is owed, or that the replicas do not all have.
+func (b *Broker) keptFrom(p *Partition) int64 { return min(b.holds.owedFrom(p), p.replicatedEnd()) }
+
 // expired returns the oldest segments that the topic's settings no longer
 // keep. It stops at the first that a mirror is owed.
 func (b *Broker) expired(p *Partition, segments []storage.Segment) []storage.Segment {
 	settings, uptime := p.topic.Settings(), b.Uptime()
-	start, owed := p.LogStart(), b.holds.owedFrom(p)
+	start, owed := p.LogStart(), b.keptFrom(p)
 	var total int64
 	for _, seg := range segments {
 		total += seg.Bytes
@@ -36,7 +39,7 @@ func (b *Broker) expired(p *Partition, segments []storage.Segment) []storage.Seg
 		case seg.Active && seg.Bytes == 0:
 		case seg.End <= start:
 			gone = !seg.Active || seg.Bytes >= hiddenBytes
-		case settings.Delete && seg.End <= owed:
+		case settings.Delete && seg.End <= owed && p.Leads(): // a follower goes by its leader's start
 			old := settings.Retention >= 0 && uptime-seg.Touched >= settings.Retention
 			gone = old || (limit >= 0 && total-seg.Bytes >= limit)
 		}

@@ -3,6 +3,7 @@ package broker
 import (
 	"cmp"
 	"context"
+	"errors"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -16,7 +17,8 @@ import (
 
 const (
 	dedupDir = "dedup"
-	// archivedKey holds how many keys the dedup files had at the last checkpoint.
+	// archivedKey holds how many keys the dedup files had at the last checkpoint,
+	// and then a 1 if they are tagged with their partitions, as in a cluster.
 	archivedKey = "broker/archived-guids"
 )
 
@@ -27,6 +29,8 @@ type guids struct {
 	// unsure holds keys that the files have beyond the last checkpoint. A killed
 	// process may have left them unsynced, so they are saved again.
 	unsure []dedup.Key
+	// removed holds the keys that truncations took out since the last snapshot.
+	removed []dedup.Key
 
 	// The checkpoint's alone.
 	archive       *dedup.Archive
@@ -38,25 +42,33 @@ type owner struct{ *Broker }
 
 func (o owner) Snapshot() func() []state.Op {
 	ops, keys := o.producers.snapshot(), o.guids.window.Since(o.guids.saved)
+	removed := o.guids.removed
+	if o.guids.removed = nil; len(removed) > 0 {
+		o.guids.unsure = slices.DeleteFunc(o.guids.unsure, func(k dedup.Key) bool { return !o.guids.window.Has(k) })
+	}
 	if len(o.guids.unsure) > 0 {
 		keys, o.guids.unsure = append(o.guids.unsure, keys...), nil
 	}
 	o.guids.saved = o.guids.window.Added()
 	return func() []state.Op {
 		slices.SortFunc(ops, func(a, b state.Op) int { return strings.Compare(a.Key, b.Key) })
-		if len(keys) == 0 {
+		if len(keys)+len(removed) == 0 {
 			return ops
 		}
 		archive := o.guids.archive
 		held := int64(archive.Keys() + len(keys))
-		if err := archive.Append(keys); err != nil {
+		if err := errors.Join(archive.Remove(removed), archive.Append(keys)); err != nil {
 			o.log.Warn("could not save the newest GUIDs; the next start rebuilds them from the log", "error", err)
 			o.guids.archiveFailed = true
 		}
 		if held = min(held, int64(o.opts.DedupWindow)); o.guids.archiveFailed {
 			held = -1
 		}
-		return append(ops, state.Op{Key: archivedKey, Value: appendVarints([]byte{stateVersion}, held)})
+		value := appendVarints([]byte{stateVersion}, held)
+		if o.Clustered() {
+			value = appendVarints(value, 1)
+		}
+		return append(ops, state.Op{Key: archivedKey, Value: value})
 	}
 }
 
@@ -88,13 +100,14 @@ func (b *Broker) loadSnapshot() error {
 		if p.topic.internal() {
 			continue
 		}
+		p.notes.Forgetful = p.replica != nil && (p.notes.Forgetful || recovery.StateLost || recovery.JournalDamaged)
 		if err := b.replay(p, start, recovery.StateLost || recovery.JournalDamaged); err != nil {
 			b.log.Warn("could not read a partition's newest records; a resend of them may be stored again",
 				"topic", p.topic.name, "partition", p.index, "error", err)
 			b.producers.doubt(func(in *Partition) bool { return in == p })
 		}
 	}
-	if b.opts.SyncInterval > 0 { // acknowledged batches may be gone, and will not be sent again
+	if b.opts.SyncInterval > 0 && !b.Clustered() { // acknowledged batches may be gone, and will not be sent again
 		b.producers.doubt(func(*Partition) bool { return true })
 	}
 	return nil
@@ -143,14 +156,17 @@ func (b *Broker) loadGUIDs() (whole bool, err error) {
 		return false, err
 	}
 	var expected int64
-	if numbers := readVarints(stored); len(numbers) > 0 {
+	numbers := readVarints(stored)
+	if len(numbers) > 0 {
 		expected = min(numbers[0], int64(b.opts.DedupWindow))
 	}
 	intact := expected >= 0 && int64(g.archive.Keys()) >= expected
 	if !intact {
 		b.store.SetAside(dedupDir, nil, "lacks GUIDs that were saved; they are rebuilt from the log")
 	}
-	if recovery := b.store.Recovery(); intact && !recovery.StateLost && !recovery.JournalDamaged {
+	// In a cluster the unread rest of a file may remove keys, which would then hide new records.
+	usable := g.archive.Keys() == 0 || (len(numbers) > 1) == b.Clustered() && (!b.Clustered() || g.archive.Whole())
+	if recovery := b.store.Recovery(); intact && usable && !recovery.StateLost && !recovery.JournalDamaged {
 		g.saved = g.window.Added()
 		return true, nil
 	}
@@ -193,8 +209,8 @@ func (b *Broker) replay(p *Partition, offset int64, incomplete bool) error {
 	header := t.Settings().GUIDHeader
 	remember := func(r *batch.Record) error {
 		g := &b.guids
-		if key, ok := t.identify(header, nil, r); ok && !g.window.Add(key) && len(g.unsure) < b.opts.DedupWindow {
-			g.unsure = append(g.unsure, key)
+		if key, ok := t.identify(header, nil, r); ok && !g.window.Add(p.tag(key)) && len(g.unsure) < b.opts.DedupWindow {
+			g.unsure = append(g.unsure, p.tag(key))
 		}
 		return nil
 	}

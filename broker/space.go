@@ -203,7 +203,7 @@ func (b *Broker) delivered(claim storage.Claim) (victims []victim) {
 		if p.topic.name == TopicDeadLetters {
 			spared, rank = claim == storage.Ingest, 1
 		}
-		limit := b.holds.owedFrom(p)
+		limit := b.keptFrom(p)
 		if spared {
 			limit = p.LogStart()
 		}
@@ -324,7 +324,7 @@ func (b *Broker) droppable() (victims []victim) {
 			rank = 0
 		}
 		for _, seg := range p.log.Segments() {
-			if seg.Bytes > 0 && !b.holds.pinned(p, seg.Base, seg.End) {
+			if seg.Bytes > 0 && seg.End <= p.replicatedEnd() && !b.holds.pinned(p, seg.Base, seg.End) {
 				victims = append(victims, victim{seg, p, rank})
 			}
 		}

@@ -136,6 +136,10 @@ type notes struct {
 	// Expansion is kept by the first partition that it added.
 	Expansion *Expansion `json:"expansion,omitempty"`
 	History
+	// Truncating is the offset from which the log is to be cut, once producers and GUIDs have forgotten it.
+	Truncating *int64 `json:"truncating,omitempty"`
+	// Forgetful says that a replica may not know every producer of its partition.
+	Forgetful bool `json:"forgetful,omitempty"`
 }
 
 func newPartition(t *Topic, index int32, log *storage.Log, n notes) *Partition {
@@ -145,6 +149,7 @@ func newPartition(t *Topic, index int32, log *storage.Log, n notes) *Partition {
 	log.ResumeEpoch(epochs[len(epochs)-1].Epoch)
 	if t.broker.Clustered() && !t.internal() {
 		p.replica = newReplica(log.LeaderEpoch())
+		p.replica.cutting.Store(n.Truncating != nil)
 		log.ExpectReplicas()
 	}
 	return p

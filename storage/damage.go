@@ -50,7 +50,9 @@ func (l *Log) verify(suspect *suspicion) error {
 		// The journal may still have these bytes, and a checkpoint writes them back.
 		s.cuts.redo.Store(true)
 		s.mu.Lock()
-		s.markDirty(l, seg)
+		if !seg.leaving {
+			s.markDirty(l, seg)
+		}
 		s.mu.Unlock()
 		signal(s.kick)
 		return errors.New("a segment is being restored from the journal")
@@ -107,6 +109,9 @@ func (l *Log) adopt(seg *segment, was, found contents, damaged bool) {
 	} else {
 		seg.holes = found.holes
 	}
+	if damaged {
+		l.damaged.Store(true)
+	}
 	if damaged || was.unscanned {
 		l.saveEntry(seg)
 		signal(s.changed)
@@ -159,6 +164,9 @@ func (l *Log) Damage() []Damage { return l.losses(false) }
 func (l *Log) Losses() []Damage { return l.losses(true) }
 
 func (l *Log) losses(reportedToo bool) []Damage {
+	if !l.damaged.Load() {
+		return nil
+	}
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	var list []Damage

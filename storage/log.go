@@ -39,6 +39,8 @@ type Label struct {
 	Start int64 `json:"start,omitempty"`
 	// Epoch bounds the leader epochs of the batches, which no checksum covers.
 	Epoch int32 `json:"epoch,omitempty"`
+	// Stump is set while the log is being truncated.
+	Stump *stump `json:"stump,omitempty"`
 	// Notes are the owner's. They are empty for a log whose label was lost.
 	Notes json.RawMessage `json:"notes,omitempty"`
 	// Deleted says that the folder is to go.
@@ -64,6 +66,7 @@ type Log struct {
 	// epoch is what new batches get, and maxEpoch the label's bound.
 	epoch, maxEpoch atomic.Int32
 	deleted         atomic.Bool
+	damaged         atomic.Bool // some segment has had a hole
 	recoveryPoint   int64
 
 	// Guarded by Store.mu.

@@ -59,6 +59,11 @@ func (s *Store) loadLogs() error {
 			return fmt.Errorf("recovering %s: %w", l.folder, err)
 		}
 	}
+	for _, l := range logs {
+		if l.label.Stump != nil {
+			(&Tx{store: s}).concludeCut(l, loaders[l.key].severed)
+		}
+	}
 	return nil
 }
 

@@ -19,6 +19,7 @@ type logLoader struct {
 	journalled map[int64]journalled
 	// checkpointed is the end of what the entries cover.
 	checkpointed int64
+	severed      []int64 // the bases of entries that lie beyond a stump
 }
 
 type onDisk struct{ size, allocated int64 }
@@ -31,6 +32,9 @@ type journalled struct{ size, end int64 }
 func (ld *logLoader) list() error {
 	s := ld.store
 	if err := s.fs.MkdirAll(ld.dir); err != nil {
+		return err
+	}
+	if err := ld.finishCut(); err != nil {
 		return err
 	}
 	names, err := s.fs.List(ld.dir)
@@ -133,6 +137,7 @@ func (ld *logLoader) finish() error {
 	if err := ld.chooseActive(); err != nil {
 		return err
 	}
+	ld.damaged.Store(slices.ContainsFunc(ld.segments, func(seg *segment) bool { return len(seg.holes) > 0 }))
 	end := ld.writer.active.end
 	ld.writer.end = end
 	ld.durable.Store(end)

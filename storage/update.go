@@ -158,9 +158,47 @@ func (tx *Tx) AppendBatch(l *Log, b batch.Batch) {
 	w.finishBatch()
 	b.SetBaseOffset(w.end)
 	b.SetLeaderEpoch(l.LeaderEpoch())
+	tx.AppendReplica(l, b)
+}
+
+// AppendReplica copies into the commit a batch that starts at the log's end, and keeps its epoch.
+func (tx *Tx) AppendReplica(l *Log, b batch.Batch) {
+	l.writer.finishBatch()
 	c := tx.chunk(l)
 	c.batches = append(c.batches, b...)
-	tx.appended(w, len(b), b.NextOffset())
+	tx.appended(&l.writer, len(b), b.NextOffset())
+}
+
+// ReserveAt is Reserve for batches that start at base, which may lie beyond the
+// log's end. They must follow in the same update.
+func (tx *Tx) ReserveAt(l *Log, base int64, size int, claim Claim) error {
+	s, w := tx.store, &l.writer
+	if base == w.end {
+		return tx.Reserve(l, size, claim)
+	}
+	if l.deleted.Load() {
+		return ErrDeleted
+	}
+	if err := s.fault(); err != nil {
+		return refusal(err)
+	}
+	// A segment is dense, so a gap needs a new one, and nothing may fail once that is the log's.
+	if err := s.admit(segmentCharge(int64(size)), claim); err != nil {
+		return err
+	}
+	next := newSegment(base, s.Uptime())
+	if err := l.openForWriting(next); err != nil {
+		return refusal(err)
+	}
+	if err := next.file.Reserve(roundUp(int64(size))); err != nil {
+		next.closeFile()
+		_ = s.fs.Remove(l.segmentPath(base, logSuffix)) // Open clears away an empty one that stays
+		return refusal(err)
+	}
+	s.recharge(l, next, roundUp(int64(size)))
+	tx.turnTo(l, next)
+	w.end = base
+	return nil
 }
 
 func (tx *Tx) appended(w *logWriter, size int, end int64) {
@@ -209,6 +247,12 @@ func (tx *Tx) roll(l *Log, need int64, claim Claim) error {
 	if err := l.openForWriting(next); err != nil {
 		return refusal(err)
 	}
+	tx.turnTo(l, next)
+	return nil
+}
+
+func (tx *Tx) turnTo(l *Log, next *segment) {
+	w := &l.writer
 	w.finishBatch()
 	tx.chunk(l)
 	w.active = next
@@ -216,7 +260,6 @@ func (tx *Tx) roll(l *Log, need int64, claim Claim) error {
 	l.mu.Lock()
 	l.segments = append(l.segments, next)
 	l.mu.Unlock()
-	return nil
 }
 
 // Put changes the state, and takes ownership of the values.

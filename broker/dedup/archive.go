@@ -16,12 +16,14 @@ import (
 
 // An archive is a folder of numbered files, each a run of chunks: a CRC-32C of
 // the rest, a count, and that many keys. Keys are only ever appended, and the
-// oldest file goes once the others hold a whole window.
+// oldest file goes once the others hold a whole window. A chunk whose count has
+// the top bit set takes its keys out of the window again.
 const (
 	fileName       = "%010d.guids"
 	chunkHeader    = 8
 	maxChunkKeys   = 4096
 	filesPerWindow = 8
+	removalBit     = 1 << 31
 	pageSize       = 4096
 	keySize        = len(Key{})
 )
@@ -39,6 +41,7 @@ type Archive struct {
 
 type archiveFile struct {
 	number, keys int
+	removals     int
 	size         int64
 	closed       bool // it ends in bytes that are not a chunk
 	linked       bool // this run has made its name durable; a killed one may not have
@@ -80,7 +83,8 @@ func (a *Archive) load(f *archiveFile, w *Window) error {
 		if _, err := io.ReadFull(r, buf[:chunkHeader]); err != nil {
 			return err
 		}
-		count := int(min(binary.BigEndian.Uint32(buf[4:]), maxChunkKeys))
+		field := binary.BigEndian.Uint32(buf[4:])
+		count, removal := int(min(field&^removalBit, maxChunkKeys)), field&removalBit != 0
 		chunk := buf[:chunkHeader+count*keySize]
 		if _, err := io.ReadFull(r, chunk[chunkHeader:]); err != nil {
 			return err
@@ -89,12 +93,29 @@ func (a *Archive) load(f *archiveFile, w *Window) error {
 			return errors.New("checksum mismatch")
 		}
 		for key := range slices.Chunk(chunk[chunkHeader:], keySize) {
-			w.Add(Key(key))
+			if removal {
+				w.Remove(Key(key))
+			} else {
+				w.Add(Key(key))
+			}
 		}
-		f.keys += count
+		f.count(count, removal)
 		pos += int64(len(chunk))
 	}
 	return nil
+}
+
+func (f *archiveFile) count(keys int, removal bool) {
+	if removal {
+		f.removals += keys
+	} else {
+		f.keys += keys
+	}
+}
+
+// Whole reports whether every file was read to its end.
+func (a *Archive) Whole() bool {
+	return !slices.ContainsFunc(a.files, func(f archiveFile) bool { return f.closed })
 }
 
 // Keys returns how many keys the files hold.
@@ -118,7 +139,12 @@ func (a *Archive) measure() {
 }
 
 // Append adds keys durably.
-func (a *Archive) Append(keys []Key) error {
+func (a *Archive) Append(keys []Key) error { return a.append(keys, false) }
+
+// Remove takes keys out durably.
+func (a *Archive) Remove(keys []Key) error { return a.append(keys, true) }
+
+func (a *Archive) append(keys []Key, removal bool) error {
 	defer a.measure()
 	perFile := max(a.capacity/filesPerWindow, maxChunkKeys)
 	for len(keys) > 0 {
@@ -129,7 +155,7 @@ func (a *Archive) Append(keys []Key) error {
 		}
 		f := &a.files[len(a.files)-1]
 		n := min(len(keys), perFile)
-		if err := a.appendTo(f, keys[:n]); err != nil {
+		if err := a.appendTo(f, keys[:n], removal); err != nil {
 			f.closed = true
 			return errors.Join(err, a.trim())
 		}
@@ -141,11 +167,14 @@ func (a *Archive) Append(keys []Key) error {
 	return nil
 }
 
-func (a *Archive) appendTo(f *archiveFile, keys []Key) error {
+func (a *Archive) appendTo(f *archiveFile, keys []Key, removal bool) error {
 	data := make([]byte, 0, len(keys)*keySize+(len(keys)/maxChunkKeys+1)*chunkHeader)
 	for part := range slices.Chunk(keys, maxChunkKeys) {
-		start := len(data)
-		data = binary.BigEndian.AppendUint64(data, uint64(len(part)))
+		start, field := len(data), uint64(len(part))
+		if removal {
+			field |= removalBit
+		}
+		data = binary.BigEndian.AppendUint64(data, field)
 		for i := range part {
 			data = append(data, part[i][:]...)
 		}
@@ -166,7 +195,8 @@ func (a *Archive) appendTo(f *archiveFile, keys []Key) error {
 		err = errors.Join(a.fs.SyncDir(a.dir), a.fs.SyncDir(filepath.Dir(a.dir)))
 	}
 	if err == nil {
-		f.keys, f.linked = f.keys+len(keys), true
+		f.count(len(keys), removal)
+		f.linked = true
 	}
 	return err
 }
@@ -175,7 +205,7 @@ func (a *Archive) appendTo(f *archiveFile, keys []Key) error {
 func (a *Archive) trim() error {
 	for i := 0; i < len(a.files); {
 		f := &a.files[i]
-		if f.keys > 0 && (i > 0 || a.Keys()-f.keys < a.capacity) {
+		if f.keys+f.removals > 0 && (i > 0 || a.Keys()-f.keys < a.capacity) {
 			i++
 			continue
 		}

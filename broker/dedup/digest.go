@@ -13,6 +13,14 @@ import (
 // identities that differ never share one in practice.
 type Key [16]byte
 
+const tagAt = len(Key{}) - 2
+
+// Tagged returns k with its last two bytes given to a tag, such as the record's partition.
+func (k Key) Tagged(tag uint16) Key {
+	binary.BigEndian.PutUint16(k[tagAt:], tag)
+	return k
+}
+
 // Digest returns the key of a record within a scope, such as its topic.
 // A GUID that the sender chose identifies the record alone. One that Ferry
 // made needs the same key and value too, since stream processors copy headers

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math/bits"
 	"math/rand/v2"
+	"slices"
 )
 
 // BytesPerKey bounds the memory that a window takes for each key it can hold.
@@ -67,13 +68,43 @@ func (w *Window) Add(k Key) bool {
 	if len(w.ring) < w.capacity {
 		w.ring = append(w.ring, k)
 	} else {
-		w.evict(at)
+		if w.ring[at] != (Key{}) {
+			w.evict(at)
+		}
 		slot, _ = w.find(&k)
 		w.ring[at] = k
 	}
 	w.slots[slot] = uint32(at + 1)
 	w.added++
 	return true
+}
+
+// Remove forgets k, and reports whether the window held it. Its place in the ring stays, blank.
+func (w *Window) Remove(k Key) bool {
+	if len(w.ring) == 0 {
+		return false
+	}
+	slot, found := w.find(&k)
+	if found {
+		at := int(w.slots[slot] - 1)
+		w.evict(at)
+		w.ring[at] = Key{}
+	}
+	return found
+}
+
+// HasTagged reports whether the window holds k under a tag that accept accepts.
+func (w *Window) HasTagged(k Key, accept func(tag uint16) bool) bool {
+	if len(w.ring) == 0 {
+		return false
+	}
+	// The tag has no part in a key's home, so all its versions lie in one run.
+	for slot := w.home(&k); w.slots[slot] != 0; slot = (slot + 1) & (len(w.slots) - 1) {
+		if held := &w.ring[w.slots[slot]-1]; [tagAt]byte(held[:]) == [tagAt]byte(k[:]) && accept(binary.BigEndian.Uint16(held[tagAt:])) {
+			return true
+		}
+	}
+	return false
 }
 
 // evict frees the slot of ring[at], and closes the gap for keys that probed past it.
@@ -97,5 +128,5 @@ func (w *Window) Since(mark uint64) []Key {
 	for i := range keys {
 		keys[i] = w.ring[(w.added-uint64(len(keys)-i))%uint64(w.capacity)]
 	}
-	return keys
+	return slices.DeleteFunc(keys, func(k Key) bool { return k == Key{} })
 }

@@ -1,0 +1,209 @@
+package broker
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"ferry/broker/dedup"
+	"ferry/storage"
+	"ferry/storage/batch"
+)
+
+// ErrStale means that a leader's answer no longer fits the follower's log or placement.
+var ErrStale = errors.New("the answer is out of date")
+
+var errCutting = fmt.Errorf("%w: the log is being truncated", ErrUnavailable)
+
+// Position returns where a follower's log stands. It reports false while the
+// log has unsynced records or is being truncated.
+func (p *Partition) Position() (Position, bool) {
+	end := p.LogEnd()
+	if p.replica.cutting.Load() || end != p.DurableEnd() {
+		return Position{}, false
+	}
+	p.log.RaiseHighWatermark(p.replica.followed.Load())
+	return Position{
+		Start: p.LogStart(), HighWatermark: p.HighWatermark(), End: end,
+		LastEpoch: p.history.Load().lastEpoch(end), DamagedAt: p.DamagedAt(),
+	}, true
+}
+
+// checkFollows fences a leader's answer to a log that ended at end. It needs the update lock.
+func (p *Partition) checkFollows(tx *storage.Tx, epoch int32, end int64) error {
+	at := p.Placement()
+	switch {
+	case p.topic.Deleted():
+		return fmt.Errorf("%w: %s was deleted", ErrUnknownTopic, p.topic.name)
+	case at.Epoch != epoch || at.Leader == NoNode || at.Leader == p.topic.broker.opts.NodeID:
+		return ErrStale
+	case p.replica.cutting.Load() || tx.End(p.log) != end:
+		return ErrStale
+	}
+	return nil
+}
+
+// Replicate appends what the leader of an epoch has sent, with its offsets,
+// epochs and producers, and follows that leader's log start and high watermark.
+// The commit is nil if there was nothing to append.
+func (p *Partition) Replicate(ctx context.Context, epoch int32, x Extract) (*Commit, error) {
+	b := p.topic.broker
+	batches, err := checkBatches(x, epoch)
+	if err != nil {
+		return nil, fmt.Errorf("the batches for %s-%d: %w", p.topic.name, p.index, err)
+	}
+	if err := p.followHistory(ctx, epoch, x, batches); err != nil {
+		return nil, err
+	}
+	if start := min(x.Start, x.From); start > p.LogStart() {
+		if err := p.log.HideBefore(ctx, start); err != nil {
+			return nil, err
+		}
+		signal(b.upkeep.kick)
+	}
+	if len(batches) == 0 {
+		return nil, nil
+	}
+
+	var keys []dedup.Key
+	size, claim := 0, storage.Ingest
+	if ownTopic(p.topic.name) {
+		claim = storage.Reserved
+	}
+	for _, stored := range batches {
+		// A follower that is far behind would only push newer GUIDs out of the window.
+		if size += len(stored); x.End-stored.NextOffset() < int64(b.opts.DedupWindow) {
+			keys = p.appendKeys(keys, stored)
+		}
+	}
+	return b.update(ctx, size+storage.BatchOverhead, claim, func(tx *storage.Tx) error {
+		if err := p.checkFollows(tx, epoch, x.From); err != nil {
+			return err
+		}
+		if err := tx.ReserveAt(p.log, batches[0].BaseOffset(), size, claim); err != nil {
+			return err
+		}
+		for _, stored := range batches {
+			tx.AppendReplica(p.log, stored)
+			tx.Put(b.producers.record(p, stored)...)
+		}
+		for _, key := range keys {
+			b.guids.window.Add(key)
+		}
+		p.follow(min(x.HighWatermark, tx.End(p.log)))
+		return nil
+	})
+}
+
+// follow needs the update lock.
+func (p *Partition) follow(highWatermark int64) {
+	p.replica.followed.Store(max(p.replica.followed.Load(), highWatermark))
+}
+
+// followHistory readies the label for batches. That is an update of its own,
+// since large batches skip the journal, and could outlive it in a crash.
+func (p *Partition) followHistory(ctx context.Context, epoch int32, x Extract, batches []batch.Batch) error {
+	b := p.topic.broker
+	var given History
+	size := 0
+	if len(x.History) > 0 {
+		if err := json.Unmarshal(x.History, &given); err != nil {
+			return fmt.Errorf("the history of %s-%d: %w", p.topic.name, p.index, err)
+		}
+		size = p.labelSize()
+	}
+	_, err := b.store.Update(ctx, size, func(tx *storage.Tx) error {
+		if err := p.checkFollows(tx, epoch, x.From); err != nil {
+			return err
+		}
+		if p.follow(min(x.HighWatermark, x.From)); len(batches) == 0 {
+			return nil
+		}
+		if len(x.History) == 0 {
+			given = p.notes.before(x.From)
+		}
+		// Batches that the leader has removed or compacted no longer tell of their producers.
+		missed := batches[0].BaseOffset() > x.From || (p.topic.Settings().Compact && x.From < x.HighWatermark)
+		if missed {
+			b.producers.doubt(func(in *Partition) bool { return in == p })
+		}
+		tx.SetEpoch(p.log, epoch)
+		if !given.equal(p.notes.History) || (missed && !p.notes.Forgetful) {
+			p.notes.Forgetful = p.notes.Forgetful || missed
+			p.setHistory(tx, given)
+		}
+		return nil
+	})
+	return err
+}
+
+// checkBatches returns the batches of x, without the offsets that the follower has.
+func checkBatches(x Extract, epoch int32) (list []batch.Batch, err error) {
+	next := int64(-1)
+	for rest := x.Batches; len(rest) > 0; {
+		var b batch.Batch
+		if b, rest, err = batch.Next(rest); err == nil {
+			err = b.Verify()
+		}
+		if err != nil {
+			return nil, err
+		}
+		if (next >= 0 && b.BaseOffset() != next) || b.NextOffset() <= max(x.From, b.BaseOffset()) || b.LeaderEpoch() < 0 || b.LeaderEpoch() > epoch {
+			return nil, fmt.Errorf("%w: offsets %d to %d of epoch %d are out of place", batch.ErrCorrupt, b.BaseOffset(), b.NextOffset(), b.LeaderEpoch())
+		}
+		if next = b.NextOffset(); b.BaseOffset() >= x.From {
+			list = append(list, b)
+		} else if list, err = trimBatch(b, x.From); err != nil {
+			return nil, err
+		}
+	}
+	return list, nil
+}
+
+// trimmed collects the batches that one is rebuilt into.
+type trimmed struct {
+	end     int64
+	batches []batch.Batch
+}
+
+func (t *trimmed) End() int64 { return t.end }
+
+func (t *trimmed) Write(b batch.Batch) error {
+	t.end, t.batches = b.NextOffset(), append(t.batches, append(batch.Batch(nil), b...))
+	return nil
+}
+
+// trimBatch returns dense batches with the offsets that b has from an offset on.
+func trimBatch(b batch.Batch, from int64) ([]batch.Batch, error) {
+	out := trimmed{end: from}
+	rc := recoder{out: &out}
+	if err := rc.add(b, b.Codec(), func(r *batch.Record) bool { return r.Offset >= from }); err != nil {
+		return nil, err
+	}
+	if !rc.open {
+		if out.end < b.NextOffset() {
+			out.batches = append(out.batches, emptyBatch(nil, out.end, b.NextOffset(), b.LeaderEpoch()))
+		}
+		return out.batches, nil
+	}
+	rc.builder.Extend(b.NextOffset())
+	err := rc.flush()
+	return out.batches, err
+}
+
+// appendKeys appends the keys under which the window holds the records of a stored batch.
+func (p *Partition) appendKeys(keys []dedup.Key, stored batch.Batch) []dedup.Key {
+	t := p.topic
+	if t.broker.opts.DedupWindow == 0 {
+		return keys
+	}
+	header := t.Settings().GUIDHeader
+	_ = stored.Each(maxStoredRecord, func(r *batch.Record) error { // the leader has read it, and its checksum holds
+		if key, ok := t.identify(header, nil, r); ok {
+			keys = append(keys, p.tag(key))
+		}
+		return nil
+	})
+	return keys
+}
