@@ -226,7 +226,7 @@ func (b *Broker) ClusterID() string {
 	return b.FolderClusterID()
 }
 
-// FolderClusterID returns the cluster id that this data folder has as a single node.
+// FolderClusterID returns the cluster id that the data folder had at the start.
 func (b *Broker) FolderClusterID() string { return b.store.Identity().Cluster }
 
 // InstanceID returns the random id of this data folder.

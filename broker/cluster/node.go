@@ -20,6 +20,7 @@ import (
 	"ferry/broker/cluster/forward"
 	"ferry/broker/cluster/link"
 	"ferry/broker/cluster/quorum"
+	"ferry/broker/cluster/replica"
 )
 
 // frameSlack is what a frame may hold beside one message of the largest size.
@@ -62,12 +63,13 @@ type Node struct {
 	pending pendingWrites
 
 	// Set by Start, before it closes started.
-	started   chan struct{}
-	broker    *broker.Broker
-	link      *link.Link
-	quorum    *quorum.Quorum
-	forwarder *forward.Forwarder
-	folder    atomic.Pointer[quorum.Folder]
+	started    chan struct{}
+	broker     *broker.Broker
+	link       *link.Link
+	quorum     *quorum.Quorum
+	replicator *replica.Replicator
+	forwarder  *forward.Forwarder
+	folder     atomic.Pointer[quorum.Folder]
 
 	ctx     context.Context
 	cancel  context.CancelFunc
@@ -129,6 +131,7 @@ func (n *Node) Start(b *broker.Broker) error {
 		return err
 	}
 	n.startForwarding()
+	n.replicator = replica.Start(b, n.link, n.quorum.Submit, n.log)
 	close(n.started)
 	n.link.Serve(n.opts.Listener)
 	n.running.Go(func() { newReconciler(n).run(n.ctx) })
@@ -187,6 +190,7 @@ func (n *Node) Close() {
 	n.cancel()
 	n.running.Wait()
 	if n.hasStarted() {
+		n.replicator.Close()
 		n.quorum.Close()
 		n.link.Close()
 	}

@@ -183,6 +183,7 @@ func (r *reconciler) place(view quorum.View) {
 			p.SetPlacement(to)
 		}
 	}
+	r.replicator.Update(r.meta)
 }
 
 // coordinate names the coordinator. This node takes the role up only if it has every topic, since it would drop the offsets of others.

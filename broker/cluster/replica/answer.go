@@ -1,0 +1,145 @@
+package replica
+
+import (
+	"errors"
+	"slices"
+	"time"
+
+	"ferry/broker"
+)
+
+const (
+	// heartbeat is the longest that a fetch waits, so that both ends notice a dead stream.
+	heartbeat = time.Second
+	// newsDelay is how long a higher high watermark waits for records to travel with.
+	newsDelay = 100 * time.Millisecond
+	// answerBytes bounds an answer's batches and histories, unless a single batch is larger.
+	answerBytes = 512 << 10
+	// minAnswerBytes is the buffer that a follower has until it needs more.
+	minAnswerBytes = 64 << 10
+)
+
+// sheet is the memory that the answers to one follower are read into.
+type sheet struct {
+	buf  []byte
+	used int
+}
+
+func (s *sheet) begin() {
+	if s.used = 0; s.buf == nil {
+		s.buf = make([]byte, minAnswerBytes)
+	}
+}
+
+// extract returns no batches if they do not fit beside those that the sheet has.
+func (s *sheet) extract(k *ask) (broker.Extract, error) {
+	p, size := k.term.partition, min(len(s.buf), answerBytes)
+	x, err := p.Extract(s.buf[min(s.used, size):size], k.epoch, k.End)
+	if short := new(broker.ShortBufferError); errors.As(err, &short) {
+		var room []byte
+		if s.used == 0 {
+			if len(s.buf) < short.Need {
+				s.buf = make([]byte, short.Need)
+			}
+			room = s.buf[:short.Need]
+		}
+		x, err = p.Extract(room, k.epoch, k.End)
+	}
+	s.used += len(x.Batches) + len(x.History)
+	return x, err
+}
+
+// answer returns what is to be sent to a follower now. Otherwise it says after
+// how long to ask again, unless a step comes first. The answer points into s.
+func (l *leader) answer(node int32, s *sheet, now time.Duration) (*answer, time.Duration) {
+	a, asks, first, wait := l.takeAsks(node, now)
+	if len(asks) == 0 {
+		return a, wait
+	}
+	s.begin()
+	next, full := first, false
+	for n := range asks {
+		i := (first + n) % len(asks)
+		k := &asks[i]
+		switch {
+		case k.term == nil:
+		case k.cut != nil:
+			a.items = append(a.items, item{want: i, cut: k.cut})
+		case k.hasRecords() || k.hasNews():
+			x, err := s.extract(k)
+			if err != nil {
+				l.complain(k.term, "a partition cannot be read for its followers", err, now)
+				a.troubled = true
+				continue
+			}
+			if a.items = append(a.items, item{want: i, Extract: x}); len(x.Batches) > 0 && !full {
+				next = i + 1
+			} else if x.From < x.End && !full {
+				next, full = i, true
+			}
+		}
+	}
+	// A follower that is left behind must not wait out its commit interval for each part.
+	behind := slices.ContainsFunc(a.items, func(it item) bool { return it.cut == nil && it.Next < it.End })
+	if a.hurry = a.hurry || behind; behind && len(s.buf) < answerBytes {
+		s.buf = make([]byte, answerBytes)
+	}
+	l.answered(node, a, next, now)
+	return a, 0
+}
+
+func (k *ask) hasRecords() bool { return k.End < k.term.partition.DurableEnd() }
+
+func (k *ask) hasStart() bool { return k.Start < min(k.term.partition.LogStart(), k.End) }
+
+func (k *ask) hasNews() bool {
+	return k.hasStart() || k.HighWatermark < min(k.term.partition.HighWatermark(), k.End)
+}
+
+// takeAsks closes a follower's fetch if its answer is due, and returns a copy of its asks.
+func (l *leader) takeAsks(node int32, now time.Duration) (a *answer, asks []ask, first int, wait time.Duration) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p := l.peers[node]
+	if p == nil {
+		return nil, nil, 0, heartbeat
+	}
+	urgent := slices.ContainsFunc(l.terms, func(t *term) bool { return t.urgent(node) })
+	if !p.open {
+		if urgent && !p.hurried {
+			p.hurried, a = true, &answer{hurry: true}
+		}
+		return a, nil, 0, heartbeat
+	}
+	due := p.askedAt + heartbeat
+	for i := range p.asks {
+		k := &p.asks[i]
+		switch {
+		case k.term == nil:
+		case l.byID[k.id] != k.term || k.term.deficient:
+			k.term, k.cut = nil, nil
+		case k.cut != nil || k.hasRecords() || k.hasStart():
+			due = min(due, p.pausedUntil)
+		case k.hasNews():
+			due = min(due, p.askedAt+newsDelay)
+		}
+	}
+	if now < due {
+		return nil, nil, 0, due - now
+	}
+	p.open = false
+	return &answer{serial: p.serial, hurry: urgent}, slices.Clone(p.asks), p.first, 0
+}
+
+func (l *leader) answered(node int32, a *answer, next int, now time.Duration) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p := l.peers[node]
+	if p.first = next; p.serial == a.serial {
+		p.hurried = a.hurry
+	}
+	// A log that cannot be read would otherwise have empty answers and fetches chase each other.
+	if a.troubled && !slices.ContainsFunc(a.items, func(it item) bool { return it.cut != nil || len(it.Batches) > 0 }) {
+		p.pausedUntil = now + newsDelay
+	}
+}

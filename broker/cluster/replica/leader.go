@@ -1,0 +1,180 @@
+package replica
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"ferry/broker"
+	"ferry/broker/cluster/control"
+	"ferry/internal/throttle"
+)
+
+// Proposer sends a command to control. Unless it returns an error, done gets the outcome later.
+type Proposer func(command control.Command, done func(error)) error
+
+// leader is a node's side of the partitions that it leads. It is safe for concurrent use.
+type leader struct {
+	broker  *broker.Broker
+	propose Proposer
+	log     *slog.Logger
+	// changed is signalled when step has work.
+	changed    chan struct{}
+	complaints throttle.Gate
+
+	mu    sync.Mutex
+	meta  *control.Metadata
+	terms []*term
+	byID  map[control.PartitionID]*term
+	peers map[int32]*peer
+}
+
+// peer is one follower node.
+type peer struct {
+	run, serial uint64 // of its newest fetch
+	// asks are that fetch's partitions. It is open until it has been answered.
+	asks        []ask
+	open        bool
+	askedAt     time.Duration
+	first       int // where the next answer starts, so that all partitions get their turn
+	pausedUntil time.Duration
+	hurried     bool // the follower has been told to hurry its present sync
+}
+
+type ask struct {
+	want
+	term *term // set once it has been judged
+	cut  *broker.Cut
+}
+
+func newLeader(b *broker.Broker, propose Proposer, log *slog.Logger) *leader {
+	return &leader{broker: b, propose: propose, log: log, changed: make(chan struct{}, 1), peers: make(map[int32]*peer)}
+}
+
+// eachLocal yields the partitions of the metadata that the broker has.
+func eachLocal(b *broker.Broker, meta *control.Metadata, yield func(control.PartitionID, control.Partition, *broker.Partition)) {
+	for _, t := range meta.Topics {
+		local := b.Topic(t.Name)
+		if local == nil || local.ID() != t.ID {
+			continue
+		}
+		for i, at := range t.Partitions {
+			if p := local.Partition(int32(i)); p != nil {
+				yield(control.PartitionID{Topic: t.ID, Index: int32(i)}, at, p)
+			}
+		}
+	}
+}
+
+// update takes in the newest metadata, which the broker's placements already reflect.
+func (l *leader) update(meta *control.Metadata) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	self, old := l.broker.NodeID(), l.terms
+	byID := make(map[control.PartitionID]*term, len(old))
+	l.meta, l.terms = meta, nil
+	eachLocal(l.broker, meta, func(id control.PartitionID, at control.Partition, p *broker.Partition) {
+		if at.Leader != self {
+			return
+		}
+		t := l.byID[id]
+		if t == nil || t.agreed.Epoch != at.Epoch || t.partition != p {
+			t = &term{id: id, partition: p, followers: make(map[int32]*progress), unwatch: p.Notify(l.changed)}
+		}
+		t.agree(at, self)
+		byID[id], l.terms = t, append(l.terms, t)
+	})
+	l.byID = byID
+	for _, t := range old {
+		if byID[t.id] != t {
+			t.unwatch()
+		}
+	}
+	signal(l.changed)
+}
+
+// fetched takes in a follower's fetch. A step must follow.
+func (l *leader) fetched(node int32, f *fetch, now time.Duration) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	p := l.peers[node]
+	if p == nil {
+		p = new(peer)
+		l.peers[node] = p
+	}
+	if cmp.Or(cmp.Compare(f.run, p.run), cmp.Compare(f.serial, p.serial)) <= 0 {
+		return
+	}
+	*p = peer{run: f.run, serial: f.serial, asks: p.asks[:0], open: true, askedAt: now, first: p.first, pausedUntil: p.pausedUntil}
+	for _, w := range f.wants {
+		p.asks = append(p.asks, ask{want: w})
+	}
+}
+
+// step begins new terms, moves high watermarks, and asks for changes of the ISR.
+func (l *leader) step(ctx context.Context, now time.Duration) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var ready []*term
+	for _, t := range l.terms {
+		if !t.partition.Leads() {
+			if err := t.partition.BeginEpoch(ctx, t.agreed.Epoch); err != nil {
+				l.complain(t, "this node cannot take the lead of a partition yet", err, now)
+				continue
+			}
+		}
+		t.begun, ready = true, append(ready, t)
+	}
+	for node, p := range l.peers {
+		for i := range p.asks {
+			// A follower may hear of an epoch before its leader does.
+			if a := &p.asks[i]; p.open && a.term == nil {
+				if t := l.byID[a.id]; t != nil && t.begun && t.agreed.Epoch == a.epoch && t.followers[node] != nil {
+					a.term, a.cut = t, t.judge(node, p.run, a.Position, now)
+				}
+			}
+		}
+	}
+	for _, t := range ready {
+		t.confirm(l.meta, now)
+		if command := t.decide(l.broker.NodeID(), now); command != nil {
+			l.request(t, command)
+		}
+	}
+}
+
+func (l *leader) request(t *term, command control.Command) {
+	log := l.log.With("topic", t.partition.Topic().Name(), "partition", t.id.Index)
+	if change, ok := command.(control.ChangeISR); !ok {
+		log.Warn("this node's copy of a partition lacks records, so it gives up the lead")
+	} else if slices.ContainsFunc(t.agreed.ISR, func(node int32) bool { return !slices.Contains(change.ISR, node) }) {
+		log.Warn("a follower lags or is damaged, and is to leave the in-sync replicas", "were", t.agreed.ISR, "now", change.ISR)
+	}
+	p := t.proposal
+	done := func(err error) {
+		p.outcome.Store(&err)
+		signal(l.changed)
+	}
+	if err := l.propose(command, done); err != nil {
+		done(err)
+	}
+}
+
+func (l *leader) complain(t *term, what string, err error, now time.Duration) {
+	expected := errors.Is(err, broker.ErrNotLeader) || errors.Is(err, broker.ErrUnknownTopic) ||
+		errors.Is(err, broker.ErrOffsetOutOfRange) || errors.Is(err, broker.ErrClosed) || errors.Is(err, context.Canceled)
+	if !expected && l.complaints.Allow(now, time.Minute) {
+		l.log.Warn(what, "topic", t.partition.Topic().Name(), "partition", t.id.Index, "error", err)
+	}
+}
+
+func signal(ch chan<- struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}
