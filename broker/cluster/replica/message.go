@@ -49,7 +49,7 @@ func appendNumbers(dst []byte, numbers ...int64) []byte {
 	return dst
 }
 
-func flag(set bool) int64 {
+func bit(set bool) int64 {
 	if set {
 		return 1
 	}
@@ -82,9 +82,9 @@ func decodeFetch(frame []byte) (*fetch, error) {
 // encode returns the parts of a frame: all else first, so that the batches need no copy.
 func (a *answer) encode() [][]byte {
 	parts := [][]byte{nil}
-	head := appendNumbers(nil, int64(a.serial), flag(a.hurry), int64(len(a.items)))
+	head := appendNumbers(nil, int64(a.serial), bit(a.hurry), int64(len(a.items)))
 	for _, it := range a.items {
-		if head = appendNumbers(head, int64(it.want), flag(it.cut != nil)); it.cut != nil {
+		if head = appendNumbers(head, int64(it.want), bit(it.cut != nil)); it.cut != nil {
 			head = appendNumbers(head, int64(it.cut.Epoch), it.cut.End)
 			continue
 		}
