@@ -41,7 +41,7 @@ type Server struct {
 
 	mu       sync.Mutex
 	sections map[string]func() any
-	status   func(context.Context) map[string]any
+	status   func(context.Context) (map[string]any, error)
 	servers  []*http.Server
 }
 
@@ -52,7 +52,7 @@ func New(log *slog.Logger, users *auth.Guard) *Server {
 	s.mux.HandleFunc("GET /api/status", s.serveStatus)
 	s.mux.HandleFunc("GET /{$}", servePage)
 	s.mux.HandleFunc("GET /page/{file}", servePage)
-	s.status = func(context.Context) map[string]any { return s.Sections() }
+	s.status = func(context.Context) (map[string]any, error) { return s.Sections(), nil }
 	return s
 }
 
@@ -78,7 +78,7 @@ func (s *Server) Sections(except ...string) map[string]any {
 }
 
 // SetStatus has /api/status answered by a function that adds to the Sections.
-func (s *Server) SetStatus(status func(context.Context) map[string]any) {
+func (s *Server) SetStatus(status func(context.Context) (map[string]any, error)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.status = status
@@ -144,8 +144,13 @@ func (s *Server) serveStatus(w http.ResponseWriter, r *http.Request) {
 	s.mu.Lock()
 	collect := s.status
 	s.mu.Unlock()
-	status := map[string]json.RawMessage{}
-	for name, section := range collect(r.Context()) {
+	sections, err := collect(r.Context())
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		return
+	}
+	status := make(map[string]json.RawMessage, len(sections))
+	for name, section := range sections {
 		status[name] = encodeSection(section)
 	}
 	WriteJSON(w, status)

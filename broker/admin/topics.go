@@ -11,8 +11,11 @@ import (
 	"ferry/broker/group"
 )
 
-// maxReaders bounds the pairs of a group and a topic that are described.
-const maxReaders = 200
+// Bounds on the pairs of a group and a topic that are described, and on their partitions together.
+const (
+	maxReaders = 200
+	maxLags    = 10_000
+)
 
 // Catalog shows a broker's topics, who reads them, and their latest records.
 type Catalog struct {
@@ -113,7 +116,8 @@ func (c *Catalog) describeTopic(t *broker.Topic) Topic {
 
 // addReaders takes the groups that have members first, so that abandoned ones cannot crowd them out.
 func (all *Topics) addReaders(groups *group.Coordinator) {
-	summaries, room := groups.List(), maxReaders
+	summaries := groups.List()
+	var readers, lags int
 	for _, empty := range []bool{false, true} {
 		for _, g := range summaries {
 			if (g.State == group.Empty) != empty {
@@ -126,9 +130,9 @@ func (all *Topics) addReaders(groups *group.Coordinator) {
 					n++
 				}
 				at, found := slices.BinarySearchFunc(all.Topics, name, func(t Topic, name string) int { return strings.Compare(t.Name, name) })
-				if found && room > 0 {
+				if found && readers < maxReaders && lags < maxLags {
 					all.Topics[at].addReader(Reader{Group: g.ID, Members: members}, offsets[:n])
-					room--
+					readers, lags = readers+1, lags+len(all.Topics[at].Partitions)
 				} else if found {
 					all.OmittedReaders++
 				}

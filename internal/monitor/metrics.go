@@ -13,7 +13,11 @@ import (
 const maxTopicLabels = 100
 
 func (m *Monitor) serveMetrics(w http.ResponseWriter, request *http.Request) {
-	r, _ := m.report(request.Context())
+	r, err := m.report(request.Context())
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		return
+	}
 	if r.cluster == nil {
 		r.topics = m.catalog.Topics()
 	}

@@ -2,9 +2,10 @@ package monitor
 
 import (
 	"context"
+	"errors"
+	"maps"
 	"math"
 	"net/http"
-	"sync"
 	"time"
 
 	"ferry/broker"
@@ -17,7 +18,9 @@ type Monitor struct {
 	catalog  *admin.Catalog
 	sections func(except ...string) map[string]any
 
-	mu       sync.Mutex
+	// turn guards the rest, and keeps counts from seeming to go back between two looks.
+	// Unlike a mutex it can be given up on, so requests do not pile up behind a look that hangs.
+	turn     chan struct{}
 	surveyor surveyor
 	history  history
 
@@ -44,7 +47,7 @@ func (r *rise) note(count int64, now time.Duration) (secondsAgo *float64) {
 // New takes the first sample and adds the monitor's sections and paths to the server.
 func New(b *broker.Broker, server *admin.Server, catalog *admin.Catalog) *Monitor {
 	m := &Monitor{
-		broker: b, catalog: catalog, sections: server.Sections,
+		broker: b, catalog: catalog, sections: server.Sections, turn: make(chan struct{}, 1),
 		surveyor: surveyor{broker: b, partitions: map[*broker.Partition]*arrivals{}},
 	}
 	m.takeSample()
@@ -71,9 +74,27 @@ func (m *Monitor) Run(ctx context.Context) {
 // costlySection reads files, and has nothing that a sample needs.
 const costlySection = "process"
 
+// patience is less than that of ferry status, and of Prometheus.
+const patience = 8 * time.Second
+
+var errHanging = errors.New("the gateway cannot look at itself; its disk may be hanging")
+
+func (m *Monitor) takeTurn(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	select {
+	case m.turn <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return errHanging
+	}
+}
+
+func (m *Monitor) endTurn() { <-m.turn }
+
 func (m *Monitor) takeSample() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+	m.turn <- struct{}{}
+	defer m.endTurn()
 	r := newReport(m.sections(costlySection))
 	now, _ := m.measure(r)
 	m.noteRises(r, now.at)
@@ -102,28 +123,31 @@ func (m *Monitor) noteRises(r *report, now time.Duration) {
 	o.LastRefused, o.LastUnrouted = m.refused.note(r.refusedData(), now), m.unrouted.note(r.routes.Unrouted, now)
 }
 
-// report looks at everything anew. The lock keeps counts from seeming to go back between two looks.
-func (m *Monitor) report(ctx context.Context) (*report, map[string]any) {
-	host := admin.ReadHost(ctx, m.broker.DataDir())
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	sections := m.sections()
-	r := newReport(sections)
+// report looks at everything anew.
+func (m *Monitor) report(ctx context.Context) (*report, error) {
+	if err := m.takeTurn(ctx); err != nil {
+		return nil, err
+	}
+	defer m.endTurn()
+	r := newReport(m.sections())
 	now, found := m.measure(r)
-	r.host, r.date, r.deviceWritten = host, m.broker.Clock().Now(), now.deviceWritten
+	r.host, r.date, r.deviceWritten = admin.ReadHost(ctx, m.broker.DataDir()), m.broker.Clock().Now(), now.deviceWritten
 	r.outlook = m.history.outlook(&now, r.mirrors, found)
 	m.noteRises(r, now.at)
 	if r.cluster != nil {
 		r.topics = m.catalog.Topics()
 	}
-	return r, sections
+	return r, nil
 }
 
-func (m *Monitor) status(ctx context.Context) map[string]any {
-	r, sections := m.report(ctx)
+func (m *Monitor) status(ctx context.Context) (map[string]any, error) {
+	r, err := m.report(ctx)
+	if err != nil {
+		return nil, err
+	}
 	summary := r.summarise()
-	sections["host"], sections["outlook"], sections["health"], sections["answers"] = r.host, r.outlook, summary.Health, summary.Answers
-	return sections
+	maps.Copy(r.sections, map[string]any{"host": r.host, "outlook": r.outlook, "health": summary.Health, "answers": summary.Answers})
+	return r.sections, nil
 }
 
 func (m *Monitor) serveHistory(w http.ResponseWriter, r *http.Request) {
@@ -132,16 +156,23 @@ func (m *Monitor) serveHistory(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "span must be 15m or 24h", http.StatusBadRequest)
 		return
 	}
-	admin.WriteJSON(w, map[string][]point{"points": m.points(span == "24h")})
+	all, err := m.points(r.Context(), span == "24h")
+	if err != nil {
+		http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		return
+	}
+	admin.WriteJSON(w, map[string][]point{"points": all})
 }
 
-func (m *Monitor) points(daily bool) []point {
-	m.mu.Lock()
-	defer m.mu.Unlock()
+func (m *Monitor) points(ctx context.Context, daily bool) ([]point, error) {
+	if err := m.takeTurn(ctx); err != nil {
+		return nil, err
+	}
+	defer m.endTurn()
 	now, _ := m.measure(newReport(m.sections(costlySection)))
 	// Until a day's samples reach back further, the recent ones show the same in more detail.
 	if daily && m.history.daily[0].at < m.history.recent[0].at {
-		return points(m.history.daily, now)
+		return points(m.history.daily, now), nil
 	}
-	return points(m.history.recent, now)
+	return points(m.history.recent, now), nil
 }

@@ -1,11 +1,13 @@
 package monitor
 
 import (
+	"errors"
 	"math"
 	"math/rand/v2"
 	"slices"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"ferry/bridge/mirror"
@@ -176,17 +178,27 @@ func TestADiskThatHangsIsAProblem(t *testing.T) {
 	expectWords(t, r.look(), OK)
 }
 
+func TestRequestsDoNotPileUpBehindALookThatHangs(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := &Monitor{turn: make(chan struct{}, 1)}
+		must(t, m.takeTurn(t.Context()))
+		if _, err := m.status(t.Context()); !errors.Is(err, errHanging) {
+			t.Error(err)
+		}
+	})
+}
+
 func TestHistoryHasRatesAndSurvivesACounterThatStartsAgain(t *testing.T) {
 	r := newRig(t)
 	r.run(10*time.Second, 10, 4)
 	r.mirror.Records, r.mirror.BytesSent = 0, 0
 	r.run(5*time.Second, 2, 6)
 	want := []point{{10, 10, 30, 4, 400}, {5, 10, 60, 4, 400}, {0, 2, 40, 6, 600}}
-	if got := r.points(true); !slices.Equal(got, want) {
+	if got := r.chart(true); !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 	r.run(time.Hour, 0, 0)
-	if recent, daily := r.points(false), r.points(true); len(recent) != 180 || len(daily) != 13 {
+	if recent, daily := r.chart(false), r.chart(true); len(recent) != 180 || len(daily) != 13 {
 		t.Errorf("%d recent and %d daily points", len(recent), len(daily))
 	}
 }

@@ -33,6 +33,8 @@ type Process struct {
 
 // report is all that is known at one moment. The section of a part that is turned off reads as zero.
 type report struct {
+	sections map[string]any
+
 	process Process
 	auth    auth.Status
 	broker  broker.Status
@@ -52,7 +54,7 @@ type report struct {
 }
 
 func newReport(sections map[string]any) *report {
-	r := new(report)
+	r := &report{sections: sections}
 	for _, section := range sections {
 		switch s := section.(type) {
 		case Process:

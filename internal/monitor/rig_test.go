@@ -96,9 +96,16 @@ func (r *rig) run(d time.Duration, stored, delivered int) {
 }
 
 func (r *rig) look() *report {
-	report, _ := r.report(r.t.Context())
+	report, err := r.report(r.t.Context())
+	must(r.t, err)
 	report.host = admin.Host{} // the test's machine may be hot or short of memory
 	return report
+}
+
+func (r *rig) chart(daily bool) []point {
+	all, err := r.points(r.t.Context(), daily)
+	must(r.t, err)
+	return all
 }
 
 func (r *rig) scrape() map[string]*dto.MetricFamily {
