@@ -145,6 +145,13 @@ func answerBacklog(w *writer, m mirror.Status, o mirrorOutlook) {
 	}
 }
 
+func andOthers(devices int) string {
+	if devices == 0 {
+		return ""
+	}
+	return ", after " + counted(devices, "other device")
+}
+
 func (r *report) answerDevices(w *writer) {
 	d := r.routes.Devices
 	switch {
@@ -154,7 +161,7 @@ func (r *report) answerDevices(w *writer) {
 		w.answer("Devices", "%s heard, none quiet", Number(d.Watched))
 	default:
 		w.answer("Devices", "%s of %s quiet", Number(d.Quiet), Number(d.Watched))
-		w.find(Warning, "devices", "%s gone quiet, most recently %q", counted(d.Quiet, "device"), d.Latest[0].Name)
+		w.find(Warning, "devices", "%q has gone quiet%s", d.Latest[0].Name, andOthers(d.Quiet-1))
 	}
 	var quiet []string
 	for _, q := range d.Latest {

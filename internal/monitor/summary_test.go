@@ -36,7 +36,7 @@ func TestEachTroubleIsFoundAndToldAsPlainText(t *testing.T) {
 		"problem/mirror: upstream of mirror central refuses 9 topics": func(r *report) {
 			r.mirrors[0].Topics = slices.Repeat([]mirror.TopicStatus{{Name: "t", Held: true, Problem: unruly}}, 9)
 		},
-		"warning/devices: 30 devices gone quiet": func(r *report) {
+		`warning/devices: "温`: func(r *report) {
 			r.routes.Devices = route.DeviceStatus{Watched: 40, Quiet: 30, Latest: slices.Repeat([]route.QuietDevice{{Name: unruly}}, 20)}
 		},
 		"problem/disk: the disk is failing":           func(r *report) { r.broker.Storage.Fault = unruly },

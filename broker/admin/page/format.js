@@ -44,3 +44,12 @@ export function timestamp(milliseconds) {
   const date = new Date(milliseconds);
   return milliseconds < 0 || Number.isNaN(date.getTime()) ? `time ${milliseconds}` : date.toISOString();
 }
+
+/**
+ * Keeps a line from breaking between a number and its unit.
+ * @param {string} text
+ * @returns {string}
+ */
+export function unbroken(text) {
+  return text.replace(/(\d[dhm]?) (?=([KMGT]iB|B|\d+[hms])\b|records\/)/g, "$1\u00a0");
+}

@@ -2,7 +2,7 @@
 import { getHistory, getStatus, getTopics, reason } from "./api.js";
 import { Chart } from "./chart.js";
 import { element, fill, find, visible } from "./dom.js";
-import { ago, counted, number, size } from "./format.js";
+import { ago, counted, number, size, unbroken } from "./format.js";
 import { showTopics } from "./topics.js";
 
 const refreshMs = 2000;
@@ -34,8 +34,8 @@ const charts = [
  * @returns {HTMLElement}
  */
 function answerCard({ label, state, text, details }) {
-  const list = element("ul", "faint", ...details.map((detail) => element("li", "", detail)));
-  return element("article", `card ${state}`, element("h3", "", label), element("p", "figure", text), list);
+  const list = element("ul", "faint", ...details.map((detail) => element("li", "", unbroken(detail))));
+  return element("article", `card ${state}`, element("h3", "", label), element("p", "figure", unbroken(text)), list);
 }
 
 /**

@@ -58,7 +58,7 @@ class TopicRow {
     fill(this.#summary, element("b", "", topic.name), " ", element("span", "faint", facts.join(" · ")));
     if (!this.root.open) return;
     const groups = topic.groups.map((g) =>
-      element("li", "", `${visible(g.group)}: lag ${number(g.lag)}, ${counted(g.members, "member")}`),
+      element("li", "", `${visible(g.group)}: lag ${number(g.lag)}${g.members > 0 ? `, ${counted(g.members, "member")}` : ""}`),
     );
     fill(this.#body, element("div", "scroll", partitionTable(topic)), element("ul", "faint", ...groups));
   }
