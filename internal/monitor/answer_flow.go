@@ -17,6 +17,9 @@ func (r *report) answerIngest(w *writer) {
 	default:
 		w.answer("Ingest", "nothing yet")
 	}
+	if r.cluster != nil {
+		w.detail("into the partitions that this node leads")
+	}
 	for _, protocol := range []struct {
 		name        string
 		connections int

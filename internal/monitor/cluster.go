@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
@@ -39,10 +40,10 @@ func (r *report) answerCluster(w *writer) {
 		w.answer("Nodes", "%d of %d up", live, len(c.Nodes))
 	case c.Joined:
 		w.answer("Nodes", "no quorum")
-		w.find(Problem, "cluster", "this node has lost the cluster's quorum%s", because(c.Waiting))
+		w.find(Problem, "cluster", "%s", cmp.Or(c.Waiting, "there is no quorum"))
 	default:
 		w.answer("Nodes", "not joined")
-		w.find(Problem, "cluster", "this node has not joined the cluster%s", because(c.Waiting))
+		w.find(Problem, "cluster", "this node has not joined the cluster: %s", cmp.Or(c.Waiting, "it is starting"))
 	}
 	for _, n := range c.Nodes {
 		w.detail("%s", describeNode(c, n, informed))
@@ -51,13 +52,6 @@ func (r *report) answerCluster(w *writer) {
 		}
 	}
 	r.answerPartitions(w, informed)
-}
-
-func because(cause string) string {
-	if cause == "" {
-		return ""
-	}
-	return ": " + cause
 }
 
 func describeNode(c *cluster.Status, n cluster.NodeStatus, informed bool) string {

@@ -45,5 +45,5 @@ func TestALostReplicaAndALostQuorumAreProblems(t *testing.T) {
 	}
 
 	c.Kill(2)
-	await(Problem, "Nodes: no quorum", "problem/cluster: this node has lost the cluster's quorum", "Partitions: not known")
+	await(Problem, "Nodes: no quorum", "problem/cluster: there is no quorum", "Partitions: not known")
 }

@@ -29,7 +29,9 @@ func (m *Monitor) serveMetrics(w http.ResponseWriter, request *http.Request) {
 
 func (r *report) expose(e *exposition) {
 	r.exposeHealth(e)
-	r.exposeIngest(e)
+	if !r.witness() {
+		r.exposeIngest(e)
+	}
 	r.exposeSources(e)
 	r.exposeMirrors(e)
 	r.exposeStorage(e)

@@ -96,19 +96,20 @@ func (r *report) summarise() Summary {
 		w.group = "Cluster"
 		r.answerCluster(w)
 	}
-	if !r.witness() {
+	if r.witness() {
+		w.group = "Machine"
+		r.answerDisk(w)
+	} else {
 		w.group = "Flow"
 		r.answerIngest(w)
 		r.answerSources(w)
 		r.answerMirrors(w)
 		r.answerDevices(w)
-	}
-	r.answerDisk(w)
-	if !r.witness() {
+		r.answerDisk(w)
 		w.group = "Since the start"
 		r.answerCounts(w)
+		w.group = "Machine"
 	}
-	w.group = "Machine"
 	r.answerMachine(w)
 	w.Health.conclude()
 	return w.Summary
