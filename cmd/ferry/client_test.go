@@ -40,6 +40,8 @@ func TestClientCommandsRefuseBadFlags(t *testing.T) {
 		"topics --list --sasl-username u":                      "--sasl-mechanism",
 		"topics --list --sasl-mechanism plain":                 "user name and a password",
 		"topics --list --command-property security.protocol=x": "one of PLAINTEXT, SSL",
+		"topics --create --topic t --replica-assignment 1:x":   `"x" is not a node id`,
+		"topics --create --topic t --replica-assignment 1:2":   "no data node 2",
 		"produce": "give --topic",
 		"produce --topic t --compression-codec rar":                     "one of none, gzip",
 		"produce --topic t --property parse.keys=true":                  `unknown property "parse.keys"`,

@@ -24,6 +24,7 @@ func newTopicsCommand() *cobra.Command {
 	f.StringVar(&t.Topic, "topic", "", "a topic's `name` or, except with --create, a regular expression")
 	f.Var(optional(&t.Partitions), "partitions", "number of partitions, which can only grow")
 	f.Var(optional(&t.ReplicationFactor), "replication-factor", "number of copies of each partition")
+	f.StringVar(&t.ReplicaAssignment, "replica-assignment", "", "each partition's `replicas`, the preferred leader first, as in 1:2,2:3")
 	f.StringArrayVar(&t.Configs, "config", nil, "a topic setting, as `key=value`")
 	f.StringSliceVar(&t.DeleteConfigs, "delete-config", nil, "a setting's `key`, to give it its default again")
 	f.BoolVar(&t.IfExists, "if-exists", false, "succeed if there is no such topic")

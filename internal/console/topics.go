@@ -3,7 +3,6 @@ package console
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"regexp"
@@ -11,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/twmb/franz-go/pkg/kadm"
-	"github.com/twmb/franz-go/pkg/kerr"
 )
 
 // Topics holds the flags of kafka-topics.
@@ -21,6 +19,7 @@ type Topics struct {
 	Topic             string
 	Partitions        *int32
 	ReplicationFactor *int16
+	ReplicaAssignment string
 	Configs           []string
 	DeleteConfigs     []string
 
@@ -39,7 +38,9 @@ func (t *Topics) check() error {
 		only(flag{"--list", t.List}, flag{"--describe", t.Describe}, flag{"--create", t.Create}, flag{"--alter", t.Alter}, flag{"--delete", t.Delete}),
 		need("--topic", t.Topic != "", flag{"--create", t.Create}, flag{"--alter", t.Alter}, flag{"--delete", t.Delete}),
 		need("--create or --alter", t.Create || t.Alter, flag{"--partitions", t.Partitions != nil}, flag{"--config", t.Configs != nil}),
-		need("--create", t.Create, flag{"--replication-factor", t.ReplicationFactor != nil}, flag{"--if-not-exists", t.IfNotExists}),
+		need("--create", t.Create, flag{"--replication-factor", t.ReplicationFactor != nil}, flag{"--if-not-exists", t.IfNotExists},
+			flag{"--replica-assignment", t.ReplicaAssignment != ""}),
+		need("no --partitions or --replication-factor", t.Partitions == nil && t.ReplicationFactor == nil, flag{"--replica-assignment", t.ReplicaAssignment != ""}),
 		need("--alter", t.Alter, flag{"--delete-config", t.DeleteConfigs != nil}),
 		need("--partitions, --config or --delete-config", t.Partitions != nil || t.Configs != nil || t.DeleteConfigs != nil, flag{"--alter", t.Alter}),
 		need("--describe", t.Describe, flag{"--topics-with-overrides", t.WithOverrides}, flag{"a filter on partitions", t.filtersPartitions()}),
@@ -124,26 +125,6 @@ func (t *Topics) list(s *session, topics []kadm.TopicDetail) {
 			fmt.Fprintln(s.Out, Escape(topic.Topic))
 		}
 	}
-}
-
-func (t *Topics) create(ctx context.Context, s *session, configs map[string]string) error {
-	values := map[string]*string{}
-	for key, value := range configs {
-		values[key] = &value
-	}
-	created, err := s.admin.CreateTopic(ctx, *cmp.Or(t.Partitions, new(int32(-1))), *cmp.Or(t.ReplicationFactor, new(int16(-1))), values, t.Topic)
-	result := "created"
-	if t.IfNotExists && errors.Is(err, kerr.TopicAlreadyExists) {
-		result = "exists"
-	} else if err != nil {
-		return fmt.Errorf("cannot create topic %q: %w", t.Topic, explain(err, created.ErrMessage))
-	}
-	if t.JSON {
-		printJSON(s.Out, topicResult{t.Topic, result})
-	} else if err == nil {
-		fmt.Fprintf(s.Out, "Created topic %s.\n", Escape(t.Topic))
-	}
-	return nil
 }
 
 // eachTopic goes on after a failure. Like Kafka's tool, it prints no text on success.
