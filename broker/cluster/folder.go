@@ -20,6 +20,8 @@ const (
 	groupPrefix = "group/"
 	// longestRide is how long the quorum's log waits to share the sync of some records.
 	longestRide = 50 * time.Millisecond
+	// longestDrain keeps a long commit_interval from looking like a failed card.
+	longestDrain = time.Second
 )
 
 // Belongs reports whether the broker's data folder is that of a cluster's member.
@@ -99,9 +101,22 @@ func (d disk) Sync(ctx context.Context, ops []state.Op, urgent bool) error {
 		}
 		if urgent || !d.ingesting() {
 			commit.Hurry(1)
-		} else {
-			defer time.AfterFunc(longestRide, func() { commit.Hurry(1) }).Stop()
 		}
-		return commit.Wait(ctx)
+		return awaitRide(ctx, commit, longestRide)
 	}
+}
+
+// Drain implements quorum.Disk.
+func (d disk) Drain(ctx context.Context) error {
+	commit, err := d.Write(ctx)
+	if err != nil {
+		return err
+	}
+	return awaitRide(ctx, commit, longestDrain)
+}
+
+// awaitRide waits for a commit, and hurries it if it takes long.
+func awaitRide(ctx context.Context, commit *broker.Commit, patience time.Duration) error {
+	defer time.AfterFunc(patience, func() { commit.Hurry(1) }).Stop()
+	return commit.Wait(ctx)
 }

@@ -184,6 +184,9 @@ func (m *member) found(machine []byte) {
 			ConfState: &pb.ConfState{Voters: []memberID{m.id}},
 		},
 	}
+	for i := range m.writes {
+		m.writes[i].responses = nil // they are for the Raft that ends here
+	}
 	m.write(m.store.install(snapshot), true, nil)
 	if err := m.restore(snapshot); err != nil {
 		panic(err) // it was made just now

@@ -72,6 +72,7 @@ type member struct {
 
 	now    int64
 	writes []write // under way, oldest first
+	probed int64   // since when the commit of some records has been awaited, or zero
 	peers  map[int32]peer
 
 	life
@@ -204,7 +205,8 @@ func (m *member) inTouch() bool { return m.now-m.lastLed < adriftTicks }
 
 // silent reports whether the member must keep out of everything, since it could not store what it would promise.
 func (m *member) silent() bool {
-	return !m.named || m.refusal != nil || len(m.writes) > 0 && m.now-m.writes[0].began > stallTicks
+	stalled := len(m.writes) > 0 && m.now-m.writes[0].began > stallTicks || m.probed != 0 && m.now-m.probed > stallTicks
+	return !m.named || m.refusal != nil || stalled
 }
 
 // members returns the voters and the learners.
@@ -231,6 +233,8 @@ func (m *member) tick() {
 		if m.leads() {
 			m.lead()
 		}
+	} else if m.named && m.refusal == nil {
+		m.waiting = "this node's card has not finished a write for seconds"
 	}
 	m.advance()
 }

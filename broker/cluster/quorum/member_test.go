@@ -322,3 +322,5 @@ func (c *card) Sync(_ context.Context, ops []state.Op, _ bool) error {
 	c.apply(ops)
 	return nil
 }
+
+func (*card) Drain(context.Context) error { return nil }

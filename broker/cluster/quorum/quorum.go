@@ -1,6 +1,7 @@
 package quorum
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"slices"
@@ -68,20 +69,33 @@ func Start(opts Options) (*Quorum, error) {
 	q.cancel = cancel
 	q.running.Go(func() { q.transport.run(ctx) })
 	q.running.Go(func() { q.writer.run(ctx, func(n int) { q.with(func(m *member) { m.written(n) }) }) })
-	q.running.Go(func() {
-		// A ticker drops the ticks that a stopped process missed, so it wakes without taking the others for dead.
-		ticker := time.NewTicker(opts.Tick)
-		defer ticker.Stop()
-		for {
-			select {
-			case <-ticker.C:
-				q.with((*member).tick)
-			case <-ctx.Done():
-				return
-			}
-		}
-	})
+	q.running.Go(func() { q.keepTime(ctx) })
+	q.running.Go(func() { q.watchDisk(ctx) })
 	return q, nil
+}
+
+// keepTime drops the ticks that a stopped process missed, so it wakes without taking the others for dead.
+func (q *Quorum) keepTime(ctx context.Context) {
+	ticker := time.NewTicker(q.opts.Tick)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			q.with((*member).tick)
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// watchDisk finds a card that takes no more records, also while the quorum has nothing to write.
+func (q *Quorum) watchDisk(ctx context.Context) {
+	for pause(ctx, electionTicks*q.opts.Tick) {
+		q.with(func(m *member) { m.probed = cmp.Or(m.probed, m.now) })
+		if q.opts.Disk.Drain(ctx) == nil {
+			q.with(func(m *member) { m.probed = 0 })
+		}
+	}
 }
 
 // driven is the world of a member that a Quorum runs.

@@ -3,7 +3,9 @@ package quorum
 import (
 	"context"
 	"errors"
+	"io"
 	"log/slog"
+	"net"
 	"sync"
 	"time"
 
@@ -84,21 +86,31 @@ func (t *transport) run(ctx context.Context) {
 }
 
 func (t *transport) keepConnected(ctx context.Context, node int32, r *route) {
+	var reported string
 	for failures := 0; ; failures++ {
 		s, err := t.link.Open(ctx, node, service)
 		if err == nil {
-			failures = 0
+			failures, reported = 0, ""
 			t.pump(ctx, s, r)
 		}
 		r.take() // stale by now
 		if !pause(ctx, time.Duration(min(failures+1, helloTicks))*t.tick) {
 			return
 		}
-		// Not at once, since nodes start at different times, and then about hourly.
-		if failures%7200 == electionTicks {
+		// Each cause is logged once, and none at first, since nodes start at different times.
+		if cause := causeOf(err); failures >= helloTicks && cause != reported {
+			reported = cause
 			t.log.Warn("cannot reach a node of the cluster; trying on", "node", node, "error", err)
 		}
 	}
+}
+
+// causeOf tells refusals apart, and takes all failures of the network for one.
+func causeOf(err error) string {
+	if _, network := errors.AsType[net.Error](err); network || err == nil || errors.Is(err, io.EOF) {
+		return "network"
+	}
+	return err.Error()
 }
 
 // pump sends what is queued until the stream fails.

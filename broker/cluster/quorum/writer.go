@@ -19,6 +19,8 @@ type Disk interface {
 	// Sync makes ops durable in order, whatever the node's sync setting. If it is
 	// not urgent, it may wait a moment to share the sync of some records.
 	Sync(ctx context.Context, ops []state.Op, urgent bool) error
+	// Drain returns once all that the node has written so far is durable, and writes nothing itself.
+	Drain(ctx context.Context) error
 }
 
 // writer gives the disk all that has gathered during its last sync.
