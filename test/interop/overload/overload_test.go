@@ -41,9 +41,6 @@ var ordeals = []struct {
 }
 
 func TestOpenGateway(t *testing.T) {
-	if os.Getenv("FERRY_LONG") != "1" {
-		t.Skip("set FERRY_LONG=1")
-	}
 	t.Parallel()
 	overload(t, startSite(t, false, []*door{
 		{protocol: "kafka", scheme: "tcp", limit: 512},
@@ -54,6 +51,9 @@ func TestOpenGateway(t *testing.T) {
 }
 
 func TestSecuredGateway(t *testing.T) {
+	if os.Getenv("FERRY_LONG") != "1" {
+		t.Skip("set FERRY_LONG=1; with TLS, resident memory can pass the cap, as docs/security.md says")
+	}
 	t.Parallel()
 	overload(t, startSite(t, true, []*door{
 		{protocol: "kafka", scheme: "tls", limit: 256},
