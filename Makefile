@@ -22,9 +22,10 @@ unexport FERRY_PEERS FERRY_READINGS
 
 MODULES = $(dir $(shell find . -name go.mod -not -path './.*'))
 PRODUCT_PYTHON = $(shell find . -name '*.py' -not -path './.*' -not -path './test/*')
+TEST_SCRIPTS = $(shell find test -name '*.js')
 CROSS := $(addprefix dist/ferry-linux-,amd64 armv6 armv7 arm64)
 
-.PHONY: build run demo test test-32 lint cross peers interop smoke-armv6 bench linter clean $(CROSS)
+.PHONY: build run demo test test-32 lint lint-js cross peers interop smoke-armv6 bench linter clean $(CROSS)
 
 build:
 	$(GO_ENV) go build -o bin/ferry ./cmd/ferry
@@ -41,17 +42,24 @@ test:
 test-32:
 	$(TEST_ENV) GOARCH=386 go test $(ARGS) ./...
 
-lint: linter
+lint: linter lint-js
 	@unformatted=$$(gofmt -l $(wildcard */)) && [ -z "$$unformatted" ] || { echo "run gofmt -w on: $$unformatted"; exit 1; }
 	for module in $(MODULES); do \
 		(cd $$module && export $(GO_ENV) && go vet -tags interop,bench ./... && "$(GOLANGCI_LINT)" run ./...) || exit 1; \
 	done
-	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh python node
-	"$(NODE_TOOLS)/tsc" --checkJs --project broker/admin/page
-	"$(NODE_TOOLS)/biome" ci --error-on-warnings
+	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh python
 	"$(PYTHON_TOOLS)/ruff" check .
 	"$(PYTHON_TOOLS)/ruff" format --check --exclude '*.md' .
 	$(if $(PRODUCT_PYTHON),"$(PYTHON_TOOLS)/mypy" --strict --ignore-missing-imports $(PRODUCT_PYTHON))
+
+# The tests' scripts are checked as copies beside the packages that they require, where tsc finds their types.
+lint-js:
+	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh node
+	"$(NODE_TOOLS)/biome" ci --error-on-warnings
+	"$(NODE_TOOLS)/tsc" --checkJs --project broker/admin/page
+	copies=$$(mktemp -d "$(FERRY_PEERS)/node/lint.XXXXXX") && trap 'rm -r "$$copies"' EXIT && \
+		tar -c $(TEST_SCRIPTS) | tar -x -C "$$copies" && cd "$$copies" && \
+		"$(NODE_TOOLS)/tsc" --checkJs --noEmit --strict --skipLibCheck --module nodenext --types node $(TEST_SCRIPTS)
 
 linter: $(GOLANGCI_LINT)
 

@@ -87,8 +87,8 @@ func TestADeviceThatReportsInBurstsIsSoonUnderstood(t *testing.T) {
 func TestAFloodOfNamesIsBoundedAndHidesNoQuietDevice(t *testing.T) {
 	var table devices
 	long := strings.Repeat("温", 1000)
-	for second := range time.Duration(reportsToLearn) {
-		table.hear(heardFrom(numbered(long, 50)...), second*time.Second)
+	for second := range reportsToLearn {
+		table.hear(heardFrom(numbered(long, 50)...), time.Duration(second)*time.Second)
 	}
 	table.hear(heardFrom(numbered("stray/", 3*maxDevices)...), time.Hour)
 	s := table.status(time.Hour)
@@ -98,8 +98,8 @@ func TestAFloodOfNamesIsBoundedAndHidesNoQuietDevice(t *testing.T) {
 	if name := s.Latest[0].Name; name != strings.Repeat("温", maxDeviceName/3)+"..." {
 		t.Errorf("shown as %q", name)
 	}
-	for minute := range time.Duration(60) {
-		table.hear(heardFrom("newcomer"), 2*time.Hour+minute*time.Minute)
+	for minute := range 60 {
+		table.hear(heardFrom("newcomer"), 2*time.Hour+time.Duration(minute)*time.Minute)
 	}
 	if s = table.status(4 * time.Hour); s.Quiet != 51 || s.Latest[0].Name != "newcomer" || len(table.index) != maxDevices {
 		t.Errorf("%d quiet, first %+v, %d indexed", s.Quiet, s.Latest[0], len(table.index))

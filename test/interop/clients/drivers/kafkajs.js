@@ -5,17 +5,22 @@ const lz4 = require("lz4-napi");
 const zstd = require("@bokuweb/zstd-wasm");
 
 // Only gzip is built in. The others are plugged in, as its manual describes.
+// @ts-expect-error: the package has no types
 CompressionCodecs[CompressionTypes.Snappy] = require("kafkajs-snappy");
 CompressionCodecs[CompressionTypes.LZ4] = () => ({
-  compress: (encoder) => lz4.compressFrame(encoder.buffer),
-  decompress: (buffer) => lz4.decompressFrame(buffer),
+  compress: (/** @type {{buffer: Buffer}} */ encoder) => lz4.compressFrame(encoder.buffer),
+  decompress: (/** @type {Buffer} */ buffer) => lz4.decompressFrame(buffer),
 });
 CompressionCodecs[CompressionTypes.ZSTD] = () => ({
-  compress: async (encoder) => Buffer.from(zstd.compress(encoder.buffer, 3)),
-  decompress: async (buffer) => Buffer.from(zstd.decompress(buffer)),
+  compress: async (/** @type {{buffer: Buffer}} */ encoder) => Buffer.from(zstd.compress(encoder.buffer, 3)),
+  decompress: async (/** @type {Buffer} */ buffer) => Buffer.from(zstd.decompress(buffer)),
 });
 const codecs = ["none", "gzip", "snappy", "lz4", "zstd"]; // by their number in the protocol
 
+/**
+ * @param {Kafka} kafka
+ * @param {string} topic
+ */
 async function produce(kafka, topic) {
   const lines = fs
     .readFileSync(0, "utf8")
@@ -31,6 +36,11 @@ async function produce(kafka, topic) {
   await producer.disconnect();
 }
 
+/**
+ * @param {Kafka} kafka
+ * @param {string} topic
+ * @param {string} groupId
+ */
 async function consume(kafka, topic, groupId) {
   const consumer = kafka.consumer({ groupId, sessionTimeout: 6000, heartbeatInterval: 500, maxWaitTimeInMs: 500 });
   await consumer.connect();
@@ -43,10 +53,10 @@ async function consume(kafka, topic, groupId) {
 }
 
 const [command, broker, ...args] = process.argv.slice(2);
-const { CA_FILE, SASL_MECHANISM, SASL_USERNAME, SASL_PASSWORD } = process.env;
+const { CA_FILE, SASL_MECHANISM, SASL_USERNAME, SASL_PASSWORD } = /** @type {Record<string, string>} */ (process.env);
 const login = SASL_MECHANISM && {
   ssl: { ca: fs.readFileSync(CA_FILE) },
-  sasl: { mechanism: SASL_MECHANISM.toLowerCase(), username: SASL_USERNAME, password: SASL_PASSWORD },
+  sasl: { mechanism: /** @type {"plain"} */ (SASL_MECHANISM.toLowerCase()), username: SASL_USERNAME, password: SASL_PASSWORD },
 };
 const kafka = new Kafka({
   ...login,
@@ -58,4 +68,6 @@ const kafka = new Kafka({
     ({ log }) =>
       console.error(JSON.stringify(log)),
 });
-zstd.init().then(() => ({ produce, consume })[command](kafka, ...args));
+/** @type {Record<string, (kafka: Kafka, ...args: string[]) => Promise<void>>} */
+const commands = { produce, consume };
+zstd.init().then(() => commands[command](kafka, ...args));

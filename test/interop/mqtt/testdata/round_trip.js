@@ -3,6 +3,11 @@
 const { once } = require("node:events");
 const mqtt = require("mqtt");
 
+/**
+ * @param {string} url
+ * @param {3 | 4 | 5} level
+ * @param {string} topic
+ */
 async function main(url, level, topic) {
   const client = await mqtt.connectAsync(url.replace("tcp:", "mqtt:"), {
     protocolVersion: level,
@@ -11,7 +16,8 @@ async function main(url, level, topic) {
   });
   await client.subscribeAsync(topic, { qos: 2 });
   const properties = level === 5 ? { userProperties: { unit: "bar" } } : undefined;
-  for (const qos of [0, 1, 2]) {
+  for (const qos of /** @type {const} */ ([0, 1, 2])) {
+    // @ts-expect-error: the client is an EventEmitter, though its types do not say so
     const arrival = once(client, "message");
     await client.publishAsync(topic, `reading-${qos}`, { qos, properties });
     const [, payload, packet] = await arrival;
@@ -21,4 +27,4 @@ async function main(url, level, topic) {
   await client.endAsync();
 }
 
-main(process.argv[2], Number(process.argv[3]), process.argv[4]);
+main(process.argv[2], /** @type {3 | 4 | 5} */ (Number(process.argv[3])), process.argv[4]);
