@@ -57,7 +57,11 @@ func (m *mirror) takeOver(p *broker.Partition, lease *broker.Lease) {
 		m.noteLostIntent(f.topic.Name(), err)
 		f.ledger.stage(m.intentKey(f, 0), nil)
 	}
-	m.workers.Go(func() { f.ledger.writeLazily(f.ctx) })
+	m.workers.Go(func() {
+		f.ledger.writeLazily(f.ctx)
+		f.release()
+		signal(m.topics) // if this node still leads, it takes over afresh
+	})
 	signal(m.wake)
 }
 

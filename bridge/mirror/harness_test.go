@@ -103,13 +103,17 @@ func (g *gateway) stop() {
 // powerCut stops the gateway without letting the mirror write anything more.
 func (g *gateway) powerCut(seed uint64) {
 	g.t.Helper()
-	for _, m := range g.set.running() {
+	halt(g.set)
+	g.set = nil
+	g.broker = g.broker.PowerCut(seed)
+}
+
+func halt(set *Set) {
+	for _, m := range set.running() {
 		m.stop()
 		m.pool.Close()
 		m.workers.Wait()
 	}
-	g.set = nil
-	g.broker = g.broker.PowerCut(seed)
 }
 
 func (g *gateway) topic(name string, partitions int32) {

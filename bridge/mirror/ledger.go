@@ -177,6 +177,7 @@ func (l *ledger) putBack(values map[string][]byte, moves map[*broker.Partition]b
 }
 
 // writeLazily writes what no commit has taken along in time. It has no timer while nothing is staged.
+// Under a lease it also ends when a write has failed, since what the cluster has is then unknown.
 func (l *ledger) writeLazily(ctx context.Context) {
 	for ctx.Err() == nil {
 		l.mu.Lock()
@@ -194,8 +195,11 @@ func (l *ledger) writeLazily(ctx context.Context) {
 			sleep(ctx, lazyWrite)
 		default:
 			bounded, stop := untilFault(ctx, l.broker)
-			_, _ = l.write(bounded) // what fails is staged again
-			stop()
+			commit, _ := l.write(bounded) // what fails is staged again
+			if stop(); l.lease != nil && commit != nil && commit.Wait(ctx) != nil {
+				sleep(ctx, lazyWrite)
+				return
+			}
 		}
 	}
 }

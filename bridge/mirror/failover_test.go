@@ -1,0 +1,466 @@
+package mirror
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/twmb/franz-go/pkg/kerr"
+
+	"ferry/broker"
+	"ferry/configs"
+	"ferry/internal/faultproxy"
+	"ferry/storage/batch"
+)
+
+var everywhere = []int32{1, 2, 3}
+
+func (s *site) carryOn(u *upstream) {
+	s.t.Helper()
+	u.proxy.SetMode(faultproxy.Pass)
+	s.publish(5, 20)
+	s.drain("t")
+}
+
+// interrupt has 50 more readings meet the given fate. The link is down afterwards.
+func (s *site) interrupt(u *upstream, f fate) {
+	s.t.Helper()
+	happened := u.interruptNext(f)
+	s.publish(5, 50)
+	s.await("a batch", happened)
+}
+
+func TestANewLeaderResolvesTheBatchThatTheOldOneLeftInDoubt(t *testing.T) {
+	for name, c := range map[string]struct {
+		fate
+		writeOnly bool
+	}{
+		"stored, and only Write":     {fate{loseReply: true}, true},
+		"not stored, and only Write": {fate{loseBatch: true}, true},
+		"stored, and forgotten":      {fate{loseReply: true}, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			u := newUpstream(t)
+			u.set(func() { u.writeOnly = c.writeOnly })
+			s := prepareSite(t, quickMirror(u.proxy.Addr(), func(m *configs.Mirror) { m.Rename = "{node}.{topic}" }))
+			s.open(everywhere)
+			s.carryOn(u)
+			s.interrupt(u, c.fate)
+			s.kill(s.Leader("t", 0).NodeID())
+			if !c.writeOnly {
+				u.set(u.forgetProducers)
+			}
+			s.carryOn(u)
+			records := u.records("plant-3.t")
+			s.expectOnce(records)
+			first, last := records[0].headers, records[len(records)-1].headers
+			if last["ferry-origin"] != "plant-3" || last["ferry-via"] != first["ferry-via"] {
+				t.Errorf("the headers went from %v to %v", first, last)
+			}
+		})
+	}
+}
+
+// The records have no GUID header, so each node must mint the same ones for the intent's checksum to hold.
+func TestAKafkaProducersRecordsFailOverWithTheirGUIDs(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() { u.writeOnly = true })
+	s := newSite(t, u, everywhere)
+	var builder batch.Builder
+	builder.Start(nil, 0)
+	for i, r := range s.readings(5, 50, 0) {
+		r.Offset = int64(i)
+		builder.Add(&r)
+	}
+	produced := batch.Batch(builder.Finish())
+	produced.SetProducer(7, 0, 0)
+	produced.Seal()
+	happened := u.interruptNext(fate{loseReply: true})
+	s.retry(func(ctx context.Context) error {
+		node := s.Leader("t", 0)
+		_, commit, err := node.Produce(ctx, node.Topic("t").Partition(0), slices.Clone(produced))
+		if err != nil {
+			return err
+		}
+		return commit.Wait(ctx)
+	})
+	s.await("a batch", happened)
+	s.kill(s.Leader("t", 0).NodeID())
+	s.carryOn(u)
+	s.expectOnce(u.records("t"))
+}
+
+func TestADeposedLeaderSendsNothing(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	s := newSite(t, u, everywhere)
+	s.interrupt(u, fate{loseBatch: true})
+	old := s.Leader("t", 0)
+	p := old.Topic("t").Partition(0)
+	lease, received := old.Hold("central").Lease(p), len(u.batchesReceived())
+	for _, node := range s.Running() {
+		if node != old {
+			s.sets[node.NodeID()].Close()
+		}
+	}
+	s.Isolate(old.NodeID())
+	u.proxy.SetMode(faultproxy.Pass) // while it still takes itself for the leader
+	s.Leader("t", 0)
+	s.Heal()
+	s.Eventually(func() error {
+		if lease != nil && lease.Valid() {
+			return errors.New("the old lease holds")
+		}
+		return nil
+	})
+	s.Settle() // it leads again, in a later epoch
+	s.drain("t")
+	s.expectOnce(u.records("t"))
+	if n := len(u.batchesReceived()) - received; n != 1 {
+		t.Errorf("%d batches were sent, and the new epoch needs one", n)
+	}
+	if lease != nil {
+		if _, err := lease.Advance(t.Context(), &broker.Move{Partition: p, Position: 1}); !errors.Is(err, broker.ErrNotLeader) {
+			t.Errorf("a write under the old lease gave %v", err)
+		}
+	}
+}
+
+func TestNothingIsSentWithoutAQuorum(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	s := newSite(t, u, []int32{1}) // the only replica goes on leading
+	s.interrupt(u, fate{loseBatch: true})
+	s.Isolate(1)
+	received := len(u.batchesReceived())
+	u.proxy.SetMode(faultproxy.Pass)
+	s.Eventually(func() error {
+		if status := s.sets[1].Status()[0]; status.Link != linkUp || s.Node(1).Cluster.Status().Quorum {
+			return fmt.Errorf("got %+v", status)
+		}
+		return nil
+	})
+	if n := len(u.batchesReceived()) - received; n != 0 {
+		t.Errorf("%d batches were sent", n)
+	}
+	s.Heal()
+	s.carryOn(u)
+	s.expectOnce(u.records("t"))
+}
+
+func TestFollowersKeepWhatIsOwedAndFreeWhatIsDelivered(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.proxy.SetMode(faultproxy.Down)
+	s := prepareSite(t, quickMirror(u.proxy.Addr()), func(_ int32, o *broker.Options) {
+		o.DefaultSettings = map[string]string{"retention.ms": "1"}
+	})
+	s.open(everywhere)
+	s.publish(5, 50)
+	for _, node := range s.Running() {
+		must(t, node.Upkeep(t.Context()))
+	}
+	s.kill(1)
+	s.carryOn(u)
+	s.expectOnce(u.records("t"))
+	s.awaitPosition(70)
+	s.Eventually(func() error {
+		for _, node := range s.Running() {
+			if n := node.Topic("t").Partition(0).Bytes(); n > 0 {
+				return fmt.Errorf("node %d keeps %d bytes", node.NodeID(), n)
+			}
+		}
+		return nil
+	})
+}
+
+// The position is beyond the end of a log that starts again, and then within it.
+func TestAPositionDoesNotSkipRecordsThatTookOverItsOffsets(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	s := newSite(t, u, []int32{1})
+	s.carryOn(u)
+	s.awaitPosition(20)
+	s.kill(1)
+	s.Wipe(1)
+	s.Start(1)
+	s.publish(5, 50)
+	s.Stop(1)
+	s.start(1)
+	s.carryOn(u)
+	s.expectOnce(u.records("t"))
+}
+
+func TestOldRecordsGoFirstAfterAPartitionIncreaseOnWhicheverNode(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() { u.grow("t", 1) })
+	s := newSite(t, u, []int32{1})
+	s.Eventually(func() error {
+		if _, shared := s.Node(1).Hold("central").Lease(s.Leader("t", 0).Topic("t").Partition(0)).Inherited(); !shared {
+			return errors.New("no position is stored")
+		}
+		return nil
+	})
+	s.sets[1].Close()
+	s.publish(20, 100)
+	s.retry(func(ctx context.Context) error {
+		if len(s.Node(1).Topic("t").Partitions()) == 3 {
+			return nil
+		}
+		return s.Node(1).AddPartitions(ctx, "t", 3, []int32{2}, []int32{3})
+	})
+	s.Settle()
+	s.publish(20, 100)
+	for id := int32(2); id <= 3; id++ {
+		s.Eventually(func() error {
+			node := s.Node(id)
+			if lease := node.Hold("central").Lease(node.Topic("t").Partition(id - 1)); lease == nil || !lease.Owed(0).Waiting {
+				return fmt.Errorf("node %d does not wait", id)
+			}
+			return nil
+		})
+	}
+	s.stop(1)
+	s.start(1)
+	s.drain("t")
+	s.expectOnce(u.records("t"))
+}
+
+func TestASingleNodeTakesItsPositionAndItsBatchInDoubtIntoACluster(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() { u.writeOnly = true })
+	g := newGateway(t, u)
+	g.topic("t", 1)
+	g.carryOn(u)
+	happened := u.interruptNext(fate{loseReply: true})
+	g.write("t", 0, g.readings("t", 1, 1)...)
+	g.awaitEvent("a batch", happened)
+	g.stop()
+	must(t, g.broker.Close())
+
+	s := prepareSite(t, g.configs[0])
+	s.sent = g.sent["t"]
+	s.SetDisk(1, g.broker.FS)
+	s.open()
+	s.Eventually(func() error {
+		if at := s.Node(2).Topic("t").Partition(0).Placement(); len(at.ISR) < 3 {
+			return fmt.Errorf("got %+v", at)
+		}
+		return nil
+	})
+	s.awaitPosition(20)
+	s.kill(1)
+	s.carryOn(u)
+	s.expectOnce(u.records("t"))
+}
+
+func TestADeadLetterOutlivesItsNodeAndIsResentOnce(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	u.set(func() {
+		u.script = rejectRecords(kerr.InvalidRecord, func(r *batch.Record) bool { return string(r.Key) == "camera" })
+	})
+	s := newSite(t, u, everywhere)
+	s.write(batch.Record{Key: []byte("camera"), Value: []byte("0 ")})
+	s.carryOn(u)
+	s.awaitPosition(21)
+	s.Settle()
+	u.set(func() { u.script = nil })
+	s.sent["camera"] = 1
+
+	s.kill(s.Leader(broker.TopicDeadLetters, 0).NodeID())
+	for range 2 {
+		s.retry(func(ctx context.Context) error {
+			_, err := s.sets[s.Leader(broker.TopicDeadLetters, 0).NodeID()].resend(ctx, "central")
+			return err
+		})
+	}
+	s.expectOnce(u.records("t"))
+	s.retry(func(ctx context.Context) error {
+		leader := s.Leader(broker.TopicDeadLetters, 0).NodeID()
+		for id, set := range s.sets {
+			if id == leader {
+				continue
+			}
+			if _, err := set.resend(ctx, "central"); err == nil || !strings.Contains(err.Error(), fmt.Sprint("node ", leader, " leads")) {
+				return fmt.Errorf("node %d answers %w", id, err)
+			}
+		}
+		return nil
+	})
+	s.drain(broker.TopicGaps)
+	if gaps := u.gaps(); len(gaps) == 0 || gaps[0].Reason != gapPoison {
+		t.Errorf("got %+v", gaps)
+	}
+}
+
+func (u *upstream) gaps() (gaps []broker.Gap) {
+	for _, r := range withoutRepeats(u.records(broker.TopicGaps)) {
+		var gap broker.Gap
+		must(u.t, json.Unmarshal([]byte(r.value), &gap))
+		gaps = append(gaps, gap)
+	}
+	return gaps
+}
+
+// awaitAccount waits until each of a device's readings is upstream or in a reported gap, and not all are upstream.
+func (s *site) awaitAccount(u *upstream, total int) {
+	s.t.Helper()
+	s.Eventually(func() error {
+		known, records := make([]bool, total), u.records("t")
+		for _, r := range records {
+			var n int
+			_, err := fmt.Sscan(r.value, &n)
+			must(s.t, err)
+			known[n] = true
+		}
+		for _, gap := range u.gaps() {
+			for offset := gap.From; offset < gap.To; offset++ {
+				known[offset] = true
+			}
+		}
+		if n := slices.Index(known, false); n >= 0 || len(records) == total {
+			return fmt.Errorf("%d of %d arrived, and %d is in none of the gaps %+v", len(records), total, n, u.gaps())
+		}
+		return nil
+	})
+}
+
+func TestWhatAFollowerDroppedIsReportedOnlyIfItComesToLead(t *testing.T) {
+	for _, failover := range []bool{false, true} {
+		t.Run(fmt.Sprint("failover ", failover), func(t *testing.T) {
+			t.Parallel()
+			const total, size = 200, 100 << 10
+			u := newUpstream(t)
+			u.proxy.SetMode(faultproxy.Down)
+			s := prepareSite(t, quickMirror(u.proxy.Addr()), func(id int32, o *broker.Options) {
+				if o.DropOldest = true; id == 2 {
+					o.MaxBytes = 24 << 20
+				}
+			})
+			s.open([]int32{1, 2})
+			noise := rand.NewChaCha8([32]byte{})
+			for range total / 5 {
+				records := s.readings(1, 5, size)
+				for _, r := range records {
+					_, _ = noise.Read(r.Value[len(r.Value)-size:])
+				}
+				s.write(records...)
+			}
+			s.Settle()
+			if dropped := s.Node(2).Status().Dropped; len(dropped) == 0 {
+				t.Fatal("the follower has dropped nothing")
+			}
+			if failover {
+				s.kill(1)
+				u.proxy.SetMode(faultproxy.Pass)
+				s.awaitAccount(u, total)
+			} else {
+				s.carryOn(u)
+				s.expectOnce(u.records("t"))
+			}
+			s.Eventually(func() error {
+				return s.Node(2).State().Scan("gap/", func(key string, _ []byte) error { return fmt.Errorf("%s is left", key) })
+			})
+			if gaps := u.gaps(); !failover && len(gaps) > 0 {
+				t.Errorf("got %+v", gaps)
+			}
+		})
+	}
+}
+
+func TestDeletingOwedRecordsInAClusterIsReportedOnceAndExactly(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	s := newSite(t, u, everywhere)
+	s.carryOn(u)
+	s.awaitPosition(20)
+	u.proxy.SetMode(faultproxy.Down)
+	s.publish(5, 30)
+	s.retry(func(ctx context.Context) error {
+		if err := s.Node(3).DeleteTopic(ctx, "t"); !errors.Is(err, broker.ErrUnknownTopic) {
+			return err
+		}
+		return nil
+	})
+	u.proxy.SetMode(faultproxy.Pass)
+	s.Eventually(func() error {
+		for _, node := range s.Running() {
+			if err := node.State().Scan("gap/", func(key string, _ []byte) error { return fmt.Errorf("%s is left", key) }); err != nil {
+				return err
+			}
+		}
+		if gaps := u.gaps(); len(gaps) != 1 || gaps[0].From != 20 || gaps[0].To != 50 {
+			return fmt.Errorf("got %+v", gaps)
+		}
+		return nil
+	})
+}
+
+func TestForgettingAMirrorOnEveryNodeLeavesNothingInTheCluster(t *testing.T) {
+	t.Parallel()
+	u := newUpstream(t)
+	s := newSite(t, u, []int32{1}, []int32{2})
+	s.interrupt(u, fate{loseBatch: true})
+	for _, set := range s.sets {
+		must(t, set.Reload(t.Context(), nil))
+		_, err := set.forget(t.Context(), "central")
+		must(t, err)
+	}
+	s.Eventually(func() error {
+		return s.Node(3).SharedState(broker.Role{}).Scan("", func(key string, _ []byte) error {
+			if strings.Contains(key, "central") {
+				return fmt.Errorf("%s is left", key)
+			}
+			return nil
+		})
+	})
+}
+
+// Every kind of reply, with partitions that meet upstream and leaders that die, stop, are cut off or lose their card.
+func TestRandomFailoversLeaveOneCopy(t *testing.T) {
+	for seed := range uint64(seeds() / 4) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			t.Parallel()
+			random, u := rand.New(rand.NewPCG(seed, 0)), newUpstream(t)
+			u.set(func() {
+				u.grow("t", 1+random.Int32N(6))
+				u.writeOnly = true // so that upstream never forgets, and the sequences alone must do
+				u.script = randomFates(u, rand.New(rand.NewPCG(seed, 1)))
+			})
+			s := prepareSite(t, quickMirror(u.proxy.Addr(), func(m *configs.Mirror) { m.Compression = "none" }))
+			s.open([]int32{1, 2, 3}, []int32{2, 3, 1}, []int32{3, 1, 2}, []int32{1, 3, 2})
+			for range 4 {
+				s.write(s.readings(20, 300+random.IntN(700), 100)...)
+				id, fault := 1+random.Int32N(3), random.IntN(4)
+				switch fault {
+				case 0:
+					s.Isolate(id)
+				case 1:
+					s.stop(id)
+				default:
+					s.kill(id)
+				}
+				s.write(s.readings(20, 300+random.IntN(700), 100)...)
+				if s.Heal(); fault == 3 {
+					s.Wipe(id)
+				}
+				if fault > 0 {
+					s.start(id)
+				}
+				s.Settle()
+			}
+			s.drain("t")
+			s.expectOnce(u.records("t"))
+		})
+	}
+}
