@@ -198,7 +198,7 @@ func (l *Lease) Advance(ctx context.Context, move *Move, ops ...state.Op) (*Comm
 		if move != nil {
 			pl.progress = progress{max(pl.position, move.Position), move.PinnedTo}
 		}
-		if err := l.reportLosses(ctx, from, max(pl.position, pl.pinned)); err != nil {
+		if err := l.reportLosses(ctx, from, pl.position); err != nil {
 			return nil, err
 		}
 		ops = append(slices.Clip(ops), state.Op{Key: h.positionKey(p), Value: pl.encode()})

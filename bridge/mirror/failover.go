@@ -12,10 +12,15 @@ import (
 	"ferry/broker"
 )
 
-// orderPoll is how often a partition looks whether other nodes have sent what must go before its records.
-const orderPoll = 250 * time.Millisecond
+const (
+	// orderPoll is how often a partition looks whether other nodes have sent what must go before its records.
+	orderPoll = 250 * time.Millisecond
+	// quorumPatience is how long a send waits for the cluster before it says so.
+	quorumPatience = 3 * time.Second
+)
 
 var (
+	errNoQuorum        = errors.New("the cluster has no quorum, so sends cannot be recorded")
 	errSpansPartitions = errors.New("it was begun before the cluster, across several partitions")
 	errTailLost        = errors.New("the log has lost some of its records")
 )
@@ -133,11 +138,27 @@ func (r *round) owed(f *feed) ([]span, int32) {
 func (s *step) recordShared(ctx context.Context) error {
 	s.staged = nil
 	s.stage()
-	err := s.feed.ledger.commit(ctx, s.more)
+	began := time.Now()
+	bounded, cancel := context.WithTimeout(ctx, quorumPatience)
+	defer cancel()
+	err := s.feed.ledger.commit(bounded, s.more)
+	if errors.Is(err, context.DeadlineExceeded) { // a retry would only queue another write behind this one
+		s.m.noteNoQuorum(s.target, began)
+		err = s.feed.ledger.commit(ctx, s.more)
+	}
 	if err != nil {
 		return fmt.Errorf("a send cannot be recorded in the cluster: %w", err)
 	}
 	return nil
+}
+
+// noteNoQuorum names what a step waits for, which had reached upstream at the given time.
+func (m *mirror) noteNoQuorum(t *target, reached time.Time) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.linkWorks(reached)
+	t.problem = errNoQuorum
+	t.reported = m.notices.warn("a topic's records wait on disk", errNoQuorum, "topic", t.name) || t.reported
 }
 
 // commitLeases stores the position in every partition that this node still leads.

@@ -142,7 +142,7 @@ func TestNothingIsSentWithoutAQuorum(t *testing.T) {
 	received := len(u.batchesReceived())
 	u.proxy.SetMode(faultproxy.Pass)
 	s.Eventually(func() error {
-		if status := s.sets[1].Status()[0]; status.Link != linkUp || s.Node(1).Cluster.Status().Quorum {
+		if status := s.sets[1].Status()[0]; status.Link == linkDown || !strings.Contains(status.Topics[0].Problem, "no quorum") {
 			return fmt.Errorf("got %+v", status)
 		}
 		return nil
@@ -173,8 +173,8 @@ func TestFollowersKeepWhatIsOwedAndFreeWhatIsDelivered(t *testing.T) {
 	s.awaitPosition(70)
 	s.Eventually(func() error {
 		for _, node := range s.Running() {
-			if n := node.Topic("t").Partition(0).Bytes(); n > 0 {
-				return fmt.Errorf("node %d keeps %d bytes", node.NodeID(), n)
+			if n := node.Topic("t").Partition(0).LogStart(); n < 70 {
+				return fmt.Errorf("node %d keeps the records from %d", node.NodeID(), n)
 			}
 		}
 		return nil

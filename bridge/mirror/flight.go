@@ -88,6 +88,11 @@ func (s *step) run(ctx context.Context) error {
 	if ready, err := s.record(ctx, loads); !ready {
 		return err
 	}
+	if s.feed.lease != nil { // the wait for a quorum may have outlasted the connections
+		if conns, err = s.connect(ctx, loads); err != nil {
+			return err
+		}
+	}
 	return s.send(ctx, loads, conns, release)
 }
 
