@@ -113,21 +113,25 @@ func (h *history) outlook(now *sample, mirrors []mirror.Status, found survey) ou
 	return o
 }
 
-// turningPoints returns the samples of the last trendSpan with the most and the least backlog, each the latest such.
-func (h *history) turningPoints(name string, now time.Duration) (peak, trough *sample) {
+// turningPoints returns the samples of the last trendSpan at which the backlog was last at its most, and last
+// near its least. Before an outage it is only near that, since some records are always on their way.
+func (h *history) turningPoints(name string, now *sample) (peak, trough *sample) {
+	least := now.mirror(name).backlog
 	for s := range h.backward() {
-		if peak != nil && s.at < now-trendSpan {
+		if peak != nil && s.at < now.at-trendSpan {
 			break
 		}
-		backlog := s.mirror(name).backlog
-		if peak == nil || backlog > peak.mirror(name).backlog {
+		if peak == nil || s.mirror(name).backlog > peak.mirror(name).backlog {
 			peak = s
 		}
-		if trough == nil || backlog < trough.mirror(name).backlog {
-			trough = s
+		least = min(least, s.mirror(name).backlog)
+	}
+	for s := range h.backward() {
+		if s.at >= now.at-trendSpan && s.mirror(name).backlog <= least+(now.mirror(name).backlog-least)/20 {
+			return peak, s
 		}
 	}
-	return peak, trough
+	return peak, now
 }
 
 // followBacklog measures from the backlog's last turn, so that an outage does not dilute the drain that follows it.
@@ -144,7 +148,7 @@ func (h *history) followBacklog(o *mirrorOutlook, m mirror.Status, now *sample, 
 	growthSince := func(s *sample) float64 {
 		return float64(m.Backlog-s.mirror(m.Name).backlog) / max(now.at-s.at, time.Second).Seconds()
 	}
-	peak, trough := h.turningPoints(m.Name, now.at)
+	peak, trough := h.turningPoints(m.Name, now)
 	// After a drain that has turned round, the trough is the later of the two, and long enough ago to be no ripple.
 	turned := trough.at > peak.at && now.at-trough.at >= rateSpan && growthSince(trough) > 0
 	switch {

@@ -89,6 +89,15 @@ func TestAMirrorThatIsUpAndDoesNotKeepUpIsNoticed(t *testing.T) {
 	expectWords(t, r.look(), Problem, "has delivered nothing for over 5m", "not draining")
 }
 
+func TestGrowthIsMeasuredFromTheOutageThoughTheBacklogWasNeverEmpty(t *testing.T) {
+	r := newRig(t)
+	r.store(5)
+	r.run(2*time.Minute, 10, 10)
+	r.mirror.Link = "down"
+	r.run(time.Minute, 10, 0)
+	expectWords(t, r.look(), Problem, "growing by 10 records/s")
+}
+
 func TestRecordsOnTheirWayDoNotLookLikeAFillingDisk(t *testing.T) {
 	r := newRig(t)
 	random := rand.New(rand.NewPCG(1, 2))
