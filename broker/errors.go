@@ -34,10 +34,17 @@ var (
 	ErrNotEnoughReplicasAfterAppend = fmt.Errorf("stored, but on %w", ErrNotEnoughReplicas)
 	ErrInvalidReplicationFactor     = errors.New("invalid replication factor")
 	ErrInvalidAssignment            = errors.New("invalid replica assignment")
-	ErrConflict                     = errors.New("another node changed the topic meanwhile")
+	// ErrClusterUnavailable is ErrUnavailable where the cause is the other nodes, not the disk.
+	ErrClusterUnavailable error = clusterUnavailable{}
+	ErrConflict                 = errors.New("another node changed the topic meanwhile")
 
 	ErrOverBudget = errors.New("more than the whole memory budget")
 )
+
+type clusterUnavailable struct{}
+
+func (clusterUnavailable) Error() string { return "waiting for the cluster" }
+func (clusterUnavailable) Unwrap() error { return ErrUnavailable }
 
 // ShortBufferError says that the first batch to be read needs a larger buffer.
 type ShortBufferError = storage.ShortBufferError

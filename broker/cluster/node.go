@@ -147,7 +147,7 @@ func (n *Node) hasStarted() bool {
 	}
 }
 
-var errNotStarted = fmt.Errorf("%w: the node has not joined its cluster yet", broker.ErrUnavailable)
+var errNotStarted = fmt.Errorf("%w: the node has not joined its cluster yet", broker.ErrClusterUnavailable)
 
 // Failed yields the reason why this node cannot be a member until the operator acts.
 func (n *Node) Failed() <-chan error { return n.failed }

@@ -15,7 +15,7 @@ import (
 // joinTicks is how long a change waits for the node to find its quorum.
 const joinTicks = 50
 
-var errNoQuorum = fmt.Errorf("%w: the cluster has no quorum", broker.ErrUnavailable)
+var errNoQuorum = fmt.Errorf("%w: the cluster has no quorum", broker.ErrClusterUnavailable)
 
 // Propose implements broker.Cluster.
 func (n *Node) Propose(ctx context.Context, cmd broker.Command) error {
@@ -105,7 +105,7 @@ func brokerError(err error) error {
 		{control.ErrStale, broker.ErrConflict}, {control.ErrFenced, broker.ErrNotLeader},
 		{control.ErrInvalid, broker.ErrInvalidAssignment}, {control.ErrLimit, broker.ErrLimit},
 		{quorum.ErrTooLarge, broker.ErrTooLarge}, {quorum.ErrClosed, broker.ErrClosed},
-		{quorum.ErrBusy, broker.ErrUnavailable}, {quorum.ErrUnknown, broker.ErrUnavailable},
+		{quorum.ErrBusy, broker.ErrClusterUnavailable}, {quorum.ErrUnknown, broker.ErrClusterUnavailable},
 	} {
 		if errors.Is(err, kind.ours) {
 			return fmt.Errorf("%w: %w", kind.theirs, err)

@@ -55,6 +55,7 @@ var errorCodes = []struct {
 	{broker.ErrNotEnoughReplicasAfterAppend, kerr.NotEnoughReplicasAfterAppend},
 	{broker.ErrNotEnoughReplicas, kerr.NotEnoughReplicas},
 	{broker.ErrNotLeader, kerr.NotLeaderForPartition},
+	{broker.ErrClusterUnavailable, kerr.RequestTimedOut},
 	{broker.ErrClosed, kerr.NotLeaderForPartition},
 	{batch.ErrShort, kerr.CorruptMessage},
 	{batch.ErrCorrupt, kerr.CorruptMessage},

@@ -99,7 +99,7 @@ func (f *Forwarder) Append(ctx context.Context, msgs []broker.Message, ops []sta
 	return f.broker.State().Write(ctx, ops...)
 }
 
-var errNotInTime = fmt.Errorf("%w: the replicas did not confirm the records within %v", broker.ErrUnavailable, opsPatience)
+var errNotInTime = fmt.Errorf("%w: the replicas did not confirm the records within %v", broker.ErrClusterUnavailable, opsPatience)
 
 // accept takes all or nothing: it does what can fail before it puts a record in a lane.
 // An urgent append, whose caller will block on it, is refused for a lane that is stalled.
@@ -161,7 +161,7 @@ func (f *Forwarder) reserve(ctx context.Context, msgs []broker.Message, cost int
 		select {
 		case <-freed:
 		case <-overdue:
-			return fmt.Errorf("%w: too many records are waiting for their leaders", broker.ErrUnavailable)
+			return fmt.Errorf("%w: too many records are waiting for their leaders", broker.ErrClusterUnavailable)
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -180,7 +180,7 @@ func (f *Forwarder) tryReserve(msgs []broker.Message, cost int, urgent bool) (<-
 	for i := range msgs {
 		if p := msgs[i].Partition; p != checked && !p.Internal() {
 			if err := f.obstacle(p, mayQueue); err != nil {
-				return nil, fmt.Errorf("%w: %s-%d: %s", broker.ErrUnavailable, p.Topic().Name(), p.Index(), err.Error())
+				return nil, fmt.Errorf("%w: %s-%d: %s", broker.ErrClusterUnavailable, p.Topic().Name(), p.Index(), err.Error())
 			}
 			checked = p
 		}
@@ -331,7 +331,7 @@ func (f *Forwarder) Close() {
 	patience, cancel := context.WithTimeout(f.ctx, drainPatience)
 	defer cancel()
 	f.mu.Lock()
-	for f.closed = true; len(f.lanes) > 0 && patience.Err() == nil; f.mu.Lock() {
+	for f.closed = true; f.moving() && patience.Err() == nil; f.mu.Lock() {
 		f.hurryAll()
 		freed := f.whenFreed()
 		f.mu.Unlock()
@@ -343,4 +343,14 @@ func (f *Forwarder) Close() {
 	f.mu.Unlock()
 	f.cancel()
 	f.running.Wait()
+}
+
+// moving reports whether some lane can be expected to empty. It needs f.mu.
+func (f *Forwarder) moving() bool {
+	for _, l := range f.lanes {
+		if time.Since(l.since) < stallTime {
+			return true
+		}
+	}
+	return false
 }

@@ -42,7 +42,7 @@ func (f *Forwarder) send(ctx context.Context, leader int32, request []byte) erro
 	reply, err := f.call(ctx, leader, request)
 	switch {
 	case err != nil:
-		return fmt.Errorf("node %d: %w", leader, err)
+		return err // the link names the node
 	case len(reply) == 0:
 		return fmt.Errorf("node %d sent an empty reply", leader)
 	case reply[0] == replyStored:
