@@ -56,16 +56,23 @@ func (p *Partition) Replicate(ctx context.Context, epoch int32, x Extract) (*Com
 	if err := p.followHistory(ctx, epoch, x, batches); err != nil {
 		return nil, err
 	}
-	if start := min(x.Start, x.From); start > p.LogStart() {
-		if err := p.log.HideBefore(ctx, start); err != nil {
+	var commit *Commit
+	end := x.From
+	if len(batches) > 0 {
+		if commit, err = p.appendReplicas(ctx, epoch, x, batches); err != nil {
 			return nil, err
 		}
-		signal(b.upkeep.kick)
+		end = batches[len(batches)-1].NextOffset()
 	}
-	if len(batches) == 0 {
-		return nil, nil
+	if start := min(x.Start, end); start > p.LogStart() {
+		defer signal(b.upkeep.kick)
+		err = p.log.HideBefore(ctx, start)
 	}
+	return commit, err
+}
 
+func (p *Partition) appendReplicas(ctx context.Context, epoch int32, x Extract, batches []batch.Batch) (*Commit, error) {
+	b := p.topic.broker
 	var keys []dedup.Key
 	size, claim := 0, storage.Ingest
 	if ownTopic(p.topic.name) {
@@ -106,14 +113,12 @@ func (p *Partition) follow(highWatermark int64) {
 func (p *Partition) followHistory(ctx context.Context, epoch int32, x Extract, batches []batch.Batch) error {
 	b := p.topic.broker
 	var given History
-	size := 0
 	if len(x.History) > 0 {
 		if err := json.Unmarshal(x.History, &given); err != nil {
 			return fmt.Errorf("the history of %s-%d: %w", p.topic.name, p.index, err)
 		}
-		size = p.labelSize()
 	}
-	_, err := b.store.Update(ctx, size, func(tx *storage.Tx) error {
+	_, err := b.store.Update(ctx, p.labelSize(), func(tx *storage.Tx) error {
 		if err := p.checkFollows(tx, epoch, x.From); err != nil {
 			return err
 		}
@@ -123,19 +128,33 @@ func (p *Partition) followHistory(ctx context.Context, epoch int32, x Extract, b
 		if len(x.History) == 0 {
 			given = p.notes.before(x.From)
 		}
-		// Batches that the leader has removed or compacted no longer tell of their producers.
-		missed := batches[0].BaseOffset() > x.From || (p.topic.Settings().Compact && x.From < x.HighWatermark)
-		if missed {
-			b.producers.doubt(func(in *Partition) bool { return in == p })
+		missedTo := p.missedTo(x, batches)
+		if missedTo > 0 {
+			b.producers.doubt(func(pr *producer) bool { return pr.key.partition == p })
 		}
+		tx.HideBefore(p.log, x.Start) // so that no crash shows older records with a gap after them
 		tx.SetEpoch(p.log, epoch)
-		if !given.equal(p.notes.History) || (missed && !p.notes.Forgetful) {
-			p.notes.Forgetful = p.notes.Forgetful || missed
+		if !given.equal(p.notes.History) || missedTo > p.notes.MissedTo {
+			p.notes.MissedTo = max(p.notes.MissedTo, missedTo)
 			p.setHistory(tx, given)
 		}
 		return nil
 	})
 	return err
+}
+
+// missedTo returns the end of the offsets in x whose producers the leader's log
+// may no longer name, since it has removed or compacted them. Without any it is zero.
+func (p *Partition) missedTo(x Extract, batches []batch.Batch) (end int64) {
+	if base := batches[0].BaseOffset(); base > x.From {
+		end = base
+	}
+	for _, b := range batches {
+		if b.ProducerID() < 0 && (b.Count() == 0 || (b.BaseOffset() < x.HighWatermark && p.topic.Settings().Compact)) {
+			end = b.NextOffset()
+		}
+	}
+	return end
 }
 
 // checkBatches returns the batches of x, without the offsets that the follower has.

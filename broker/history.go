@@ -98,9 +98,13 @@ func (p *Partition) setHistory(tx *storage.Tx, h History) {
 	tx.Annotate(p.log, encode(p.notes))
 }
 
+// maxEncodedSetting allows for a name, and a value of which JSON escapes every byte.
+const maxEncodedSetting = 64 + 6*maxSettingBytes
+
 // labelSize bounds what a new label of p adds to a commit.
 func (p *Partition) labelSize() int {
-	return storage.LabelSize(p.topic.name, encode(p.topic.shape.Load().overrides)) + maxNotesBytes
+	settings := len(p.topic.shape.Load().overrides) * maxEncodedSetting
+	return storage.LabelSize(p.topic.name, nil) + settings + maxNotesBytes
 }
 
 func (h History) equal(other History) bool {

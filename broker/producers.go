@@ -116,7 +116,7 @@ func (ps *producers) check(p *Partition, b batch.Batch) (offset int64, repeat bo
 // producer of its log. An unknown one's first batches may then be waiting at
 // the old leader, and the later ones must not overtake their retry.
 func (ps *producers) knowsAll(p *Partition) bool {
-	return p.replica != nil && p.LeaderEpoch() > firstEpoch && !p.notes.Forgetful && !ps.evicted && len(ps.table) < ps.limit
+	return p.replica != nil && p.LeaderEpoch() > firstEpoch && p.notes.MissedTo == 0 && !ps.evicted && len(ps.table) < ps.limit
 }
 
 // expect notes the refused batch of a producer whose next sequence number is
@@ -191,10 +191,10 @@ func (ps *producers) replay(p *Partition, b batch.Batch, incomplete bool) {
 	}
 }
 
-// doubt notes that the producers of some partitions may be ahead of the table.
-func (ps *producers) doubt(in func(*Partition) bool) {
+// doubt notes that some producers may be ahead of the table.
+func (ps *producers) doubt(suspect func(*producer) bool) {
 	for key, pr := range ps.table {
-		if !pr.incomplete && in(key.partition) {
+		if !pr.incomplete && suspect(pr) {
 			pr.incomplete, ps.changed[key] = true, struct{}{}
 		}
 	}

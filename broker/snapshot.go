@@ -100,15 +100,19 @@ func (b *Broker) loadSnapshot() error {
 		if p.topic.internal() {
 			continue
 		}
-		p.notes.Forgetful = p.replica != nil && (p.notes.Forgetful || recovery.StateLost || recovery.JournalDamaged)
+		if p.replica != nil && (recovery.StateLost || recovery.JournalDamaged) {
+			p.notes.MissedTo = p.DurableEnd()
+		}
 		if err := b.replay(p, start, recovery.StateLost || recovery.JournalDamaged); err != nil {
 			b.log.Warn("could not read a partition's newest records; a resend of them may be stored again",
 				"topic", p.topic.name, "partition", p.index, "error", err)
-			b.producers.doubt(func(in *Partition) bool { return in == p })
+			b.producers.doubt(func(pr *producer) bool { return pr.key.partition == p })
 		}
 	}
-	if b.opts.SyncInterval > 0 && !b.Clustered() { // acknowledged batches may be gone, and will not be sent again
-		b.producers.doubt(func(*Partition) bool { return true })
+	if b.Clustered() {
+		b.producers.doubt(func(pr *producer) bool { return pr.end < pr.key.partition.notes.MissedTo })
+	} else if b.opts.SyncInterval > 0 { // acknowledged batches may be gone, and will not be sent again
+		b.producers.doubt(func(*producer) bool { return true })
 	}
 	return nil
 }

@@ -138,8 +138,8 @@ type notes struct {
 	History
 	// Truncating is the offset from which the log is to be cut, once producers and GUIDs have forgotten it.
 	Truncating *int64 `json:"truncating,omitempty"`
-	// Forgetful says that a replica may not know every producer of its partition.
-	Forgetful bool `json:"forgetful,omitempty"`
+	// MissedTo is the offset before which a replica may have missed some producers' batches.
+	MissedTo int64 `json:"missed_to,omitempty"`
 }
 
 func newPartition(t *Topic, index int32, log *storage.Log, n notes) *Partition {

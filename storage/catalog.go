@@ -93,18 +93,22 @@ func (tx *Tx) SetEpoch(l *Log, epoch int32) {
 	}
 }
 
-// HideBefore durably moves the log start up to offset, which must not lie
-// beyond the high watermark.
+// HideBefore has the next Open start the log at offset, or at its end if that is less.
+func (tx *Tx) HideBefore(l *Log, offset int64) {
+	if offset > max(l.label.Start, l.Start()) {
+		l.label.Start = offset
+		tx.relabel(l)
+	}
+}
+
+// HideBefore durably moves the log start up to offset, which must not lie beyond the log's end.
 func (l *Log) HideBefore(ctx context.Context, offset int64) error {
 	label := l.Label()
 	c, err := l.store.Update(ctx, LabelSize(label.Topic, label.Notes), func(tx *Tx) error {
 		if l.deleted.Load() {
 			return ErrDeleted
 		}
-		if offset > max(l.label.Start, l.Start()) {
-			l.label.Start = offset
-			tx.Put(labelOp(l.label))
-		}
+		tx.HideBefore(l, offset)
 		return nil
 	})
 	if err := await(ctx, c, err); err != nil {

@@ -128,14 +128,14 @@ func (l *leader) takeAsks(node int32, now time.Duration) (a *answer, asks []ask,
 		return nil, nil, 0, due - now
 	}
 	p.open = false
-	return &answer{serial: p.serial, hurry: urgent}, slices.Clone(p.asks), p.first, 0
+	return &answer{to: p.newest, hurry: urgent}, slices.Clone(p.asks), p.first, 0
 }
 
 func (l *leader) answered(node int32, a *answer, next int, now time.Duration) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	p := l.peers[node]
-	if p.first = next; p.serial == a.serial {
+	if p.first = next; p.newest == a.to {
 		p.hurried = a.hurry
 	}
 	// A log that cannot be read would otherwise have empty answers and fetches chase each other.

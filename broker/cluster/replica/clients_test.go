@@ -100,7 +100,6 @@ func (d *device) send(w *world, fresh bool) {
 		d.attempt = &attempt{n, n.process, commit}
 		if w.oneIn(4) {
 			commit.Hurry(1)
-			w.sync(n)
 		}
 	}
 }

@@ -22,8 +22,8 @@ type follower struct {
 	log        *slog.Logger
 	complaints throttle.Gate
 
-	run, serial uint64
-	followed    []*followed
+	last     number
+	followed []*followed
 	// asked is the fetch that awaits its answer, and about has its partitions.
 	asked *fetch
 	about []*followed
@@ -42,7 +42,7 @@ type followed struct {
 func (f *follower) update(meta *control.Metadata) {
 	self := f.broker.NodeID()
 	if member := meta.Member(self); member != nil {
-		f.run = member.Run
+		f.last.run = member.Run
 	}
 	var now []*followed
 	eachLocal(f.broker, meta, func(id control.PartitionID, at control.Partition, p *broker.Partition) {
@@ -81,7 +81,7 @@ func (f *follower) request(ctx context.Context, now time.Duration) (*fetch, erro
 	if f.asked != nil {
 		return nil, nil
 	}
-	next := &fetch{run: f.run, serial: f.serial + 1}
+	next := &fetch{number: number{f.last.run, f.last.serial + 1}}
 	f.about = f.about[:0]
 	for _, p := range f.followed {
 		at, ready := p.partition.Position()
@@ -99,9 +99,11 @@ func (f *follower) request(ctx context.Context, now time.Duration) (*fetch, erro
 			next.wants, f.about = append(next.wants, want{p.id, p.epoch, at}), append(f.about, p)
 		}
 	}
-	f.serial, f.asked = next.serial, next
+	f.last, f.asked = next.number, next
 	return next, nil
 }
+
+func (f *follower) awaits(a *answer) bool { return f.asked != nil && a.to == f.asked.number }
 
 // receive carries out an answer. It keeps nothing that points into it.
 func (f *follower) receive(ctx context.Context, a *answer, now time.Duration) error {
@@ -109,7 +111,7 @@ func (f *follower) receive(ctx context.Context, a *answer, now time.Duration) er
 		defer f.hurry()
 	}
 	asked := f.asked
-	if asked == nil || a.serial != asked.serial {
+	if !f.awaits(a) {
 		return nil
 	}
 	f.asked = nil

@@ -1,7 +1,6 @@
 package replica
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -35,7 +34,7 @@ type leader struct {
 
 // peer is one follower node.
 type peer struct {
-	run, serial uint64 // of its newest fetch
+	newest number // of its fetches
 	// asks are that fetch's partitions. It is open until it has been answered.
 	asks        []ask
 	open        bool
@@ -106,10 +105,10 @@ func (l *leader) fetched(node int32, f *fetch, now time.Duration) {
 		p = new(peer)
 		l.peers[node] = p
 	}
-	if cmp.Or(cmp.Compare(f.run, p.run), cmp.Compare(f.serial, p.serial)) <= 0 {
+	if !f.number.after(p.newest) {
 		return
 	}
-	*p = peer{run: f.run, serial: f.serial, asks: p.asks[:0], open: true, askedAt: now, first: p.first, pausedUntil: p.pausedUntil}
+	*p = peer{newest: f.number, asks: p.asks[:0], open: true, askedAt: now, first: p.first, pausedUntil: p.pausedUntil}
 	for _, w := range f.wants {
 		p.asks = append(p.asks, ask{want: w})
 	}
@@ -134,7 +133,7 @@ func (l *leader) step(ctx context.Context, now time.Duration) {
 			// A follower may hear of an epoch before its leader does.
 			if a := &p.asks[i]; p.open && a.term == nil {
 				if t := l.byID[a.id]; t != nil && t.begun && t.agreed.Epoch == a.epoch && t.followers[node] != nil {
-					a.term, a.cut = t, t.judge(node, p.run, a.Position, now)
+					a.term, a.cut = t, t.judge(node, p.newest.run, a.Position, now)
 				}
 			}
 		}

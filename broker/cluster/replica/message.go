@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 
@@ -11,9 +12,15 @@ import (
 // fetch says where a follower's logs stand, and asks for what follows. It
 // replaces the follower's earlier ones, and gets one answer.
 type fetch struct {
-	// run and serial order all fetches of a node, whichever stream brings them.
-	run, serial uint64
-	wants       []want
+	number number
+	wants  []want
+}
+
+// number names a fetch, and orders all those of a node, whichever stream or process brings them.
+type number struct{ run, serial uint64 }
+
+func (n number) after(other number) bool {
+	return cmp.Or(cmp.Compare(n.run, other.run), cmp.Compare(n.serial, other.serial)) > 0
 }
 
 type want struct {
@@ -22,15 +29,18 @@ type want struct {
 	broker.Position
 }
 
-// answer has news for some of a fetch's partitions. One with no serial only hurries.
+// answer has news for some of a fetch's partitions. One to no fetch only hurries.
 type answer struct {
-	serial uint64
+	to number
 	// hurry says that somebody is blocked until the follower has synced.
 	hurry bool
 	items []item
 	// troubled, which is not sent, says that some log could not be read.
 	troubled bool
 }
+
+// idle says that the answer is a mere heartbeat, after which buffers are given up.
+func (a *answer) idle() bool { return a.to != number{} && len(a.items) == 0 }
 
 // item has a cut, or else an extract.
 type item struct {
@@ -57,7 +67,7 @@ func bit(set bool) int64 {
 }
 
 func (f *fetch) encode(dst []byte) []byte {
-	dst = appendNumbers(dst, int64(f.run), int64(f.serial))
+	dst = appendNumbers(dst, int64(f.number.run), int64(f.number.serial))
 	for _, w := range f.wants {
 		dst = appendNumbers(append(dst, w.id.Topic[:]...),
 			int64(w.id.Index), int64(w.epoch), w.Start, w.HighWatermark, w.End, int64(w.LastEpoch), w.DamagedAt)
@@ -67,7 +77,7 @@ func (f *fetch) encode(dst []byte) []byte {
 
 func decodeFetch(frame []byte) (*fetch, error) {
 	r := reader{rest: frame}
-	f := &fetch{run: uint64(r.number()), serial: uint64(r.number())}
+	f := &fetch{number: number{uint64(r.number()), uint64(r.number())}}
 	for len(r.rest) > 0 {
 		var w want
 		copy(w.id.Topic[:], r.take(int64(len(w.id.Topic))))
@@ -82,7 +92,7 @@ func decodeFetch(frame []byte) (*fetch, error) {
 // encode returns the parts of a frame: all else first, so that the batches need no copy.
 func (a *answer) encode() [][]byte {
 	parts := [][]byte{nil}
-	head := appendNumbers(nil, int64(a.serial), bit(a.hurry), int64(len(a.items)))
+	head := appendNumbers(nil, int64(a.to.run), int64(a.to.serial), bit(a.hurry), int64(len(a.items)))
 	for _, it := range a.items {
 		if head = appendNumbers(head, int64(it.want), bit(it.cut != nil)); it.cut != nil {
 			head = appendNumbers(head, int64(it.cut.Epoch), it.cut.End)
@@ -98,7 +108,7 @@ func (a *answer) encode() [][]byte {
 // decodeAnswer leaves From to whoever has the fetch. The answer points into frame.
 func decodeAnswer(frame []byte) (*answer, error) {
 	r := reader{rest: frame}
-	a := &answer{serial: uint64(r.number()), hurry: r.number() != 0}
+	a := &answer{to: number{uint64(r.number()), uint64(r.number())}, hurry: r.number() != 0}
 	var sizes []int64
 	for left := r.number(); left > 0 && r.err == nil; left-- {
 		it, size := item{want: int(r.offset())}, int64(0)

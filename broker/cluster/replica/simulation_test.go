@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"ferry/broker"
@@ -33,7 +34,7 @@ func TestSimulation(t *testing.T) {
 	}
 	var sum tally
 	for seed := *firstSeed; seed < *firstSeed+seeds; seed++ {
-		if err := simulate(t.Context(), seed, sabotage{}, &sum); err != nil {
+		if err := simulate(t, seed, sabotage{}, &sum); err != nil {
 			t.Fatalf("-seed %d -seeds 1: %v", seed, err)
 		}
 	}
@@ -51,7 +52,7 @@ func TestSimulationCanFail(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			for seed := range uint64(20) {
-				if err := simulate(t.Context(), seed, s, new(tally)); err != nil {
+				if err := simulate(t, seed, s, new(tally)); err != nil {
 					first, _, _ := strings.Cut(err.Error(), "\n")
 					t.Log(first)
 					return
@@ -62,7 +63,12 @@ func TestSimulationCanFail(t *testing.T) {
 	}
 }
 
-func simulate(ctx context.Context, seed uint64, s sabotage, sum *tally) (err error) {
+func simulate(t *testing.T, seed uint64, s sabotage, sum *tally) (err error) {
+	synctest.Test(t, func(t *testing.T) { err = live(t.Context(), seed, s, sum) })
+	return err
+}
+
+func live(ctx context.Context, seed uint64, s sabotage, sum *tally) (err error) {
 	w := newWorld(ctx, seed, s)
 	w.tally = *sum
 	defer func() {
@@ -130,6 +136,7 @@ func (w *world) found() {
 // do takes a step, and checks all that must hold after each.
 func (w *world) do(step func()) {
 	step()
+	synctest.Wait()
 	w.reap()
 	for _, l := range w.ledgers {
 		l.observe(w)

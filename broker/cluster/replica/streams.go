@@ -45,7 +45,7 @@ func (r *Replicator) serve(ctx context.Context, stream *link.Stream) {
 			if stream.Send(a.encode()...) != nil {
 				return
 			}
-			if a.serial != 0 && len(a.items) == 0 {
+			if a.idle() {
 				memory = sheet{}
 			}
 			continue
@@ -139,7 +139,7 @@ func (r *Replicator) fetch(f *follower, stream *link.Stream, changed <-chan stru
 		}
 		select {
 		case a := <-answers:
-			if f.asked != nil && a.serial == f.asked.serial {
+			if f.awaits(a) {
 				stream.SetDeadline(time.Time{}) // nothing is owed until the next fetch
 			}
 			if err := f.receive(r.ctx, a, now()); err != nil {
@@ -168,7 +168,7 @@ func receiveAnswers(ctx context.Context, stream *link.Stream, answers chan<- *an
 		if err != nil {
 			return err
 		}
-		if buf = frame; a.serial != 0 && len(a.items) == 0 {
+		if buf = frame; a.idle() {
 			buf = nil
 		}
 		select {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"testing/synctest"
 	"time"
 
 	"ferry/broker"
@@ -18,7 +19,9 @@ import (
 
 // world is three real brokers on disks that can lose power, the real control
 // machine, and the logic of this package. Nothing moves unless a step moves
-// it: no frame, proposal or metadata arrives, no disk syncs, and no time passes.
+// it: no frame, proposal or metadata arrives, no commit
+// interval ends, and no time passes. It lives in a synctest bubble, so that the
+// brokers' own goroutines come to rest after each step.
 type world struct {
 	ctx      context.Context
 	rng      *rand.Rand
@@ -173,9 +176,11 @@ func (w *world) start(n *node, wiped bool) {
 	for _, other := range w.nodes {
 		n.followers[other.id] = &follower{broker: b, leader: other.id, log: log}
 	}
-	w.must(b.Checkpoint(w.ctx)) // ends what the start left running
-	if incidents := b.Status().Storage.Incidents; !w.sabotage.skipSyncs && slices.ContainsFunc(incidents, func(s string) bool { return !strings.Contains(s, ".index") }) {
-		w.failf("node %d found damage at its start: %q", n.id, incidents)
+	synctest.Wait()
+	for _, incident := range b.Status().Storage.Incidents {
+		if !w.sabotage.skipSyncs && !strings.Contains(incident, "rebuilt") { // indexes and GUID files may be
+			w.failf("node %d found damage at its start: %s", n.id, incident)
+		}
 	}
 	if n.remains.Load() == nil {
 		w.join(n, wiped)
@@ -240,11 +245,9 @@ func (w *world) learn(n *node, upTo int, inTouch bool) {
 	})
 	n.leader.update(meta)
 	for _, other := range w.nodes {
-		if f := n.followers[other.id]; other != n {
-			was := f.asked
-			if f.update(meta); f.syncing != nil && (was != f.asked || was == nil) {
-				w.sync(n) // it may have hurried
-			}
+		if other != n {
+			n.followers[other.id].update(meta)
+			synctest.Wait()
 		}
 	}
 }
@@ -298,13 +301,9 @@ func (w *world) sendFetch(s *stream) {
 	if !s.works() {
 		return
 	}
-	f := s.follower.followers[s.leader.id]
-	waited := f.syncing
-	next, err := f.request(w.ctx, w.now())
+	next, err := s.follower.followers[s.leader.id].request(w.ctx, w.now())
 	if w.must(err); next != nil {
 		s.fetches = append(s.fetches, next.encode(nil))
-	} else if f.syncing != nil && f.syncing != waited {
-		w.sync(s.follower) // it has hurried
 	}
 }
 
@@ -341,12 +340,10 @@ func (w *world) deliverAnswer(s *stream) {
 	w.must(err)
 	s.answers = s.answers[1:]
 	f := s.follower.followers[s.leader.id]
-	if f.asked != nil && a.serial == f.asked.serial {
+	if f.awaits(a) {
 		w.watch(s, f, a)
 	}
-	if w.must(f.receive(w.ctx, a, w.now())); a.hurry {
-		w.sync(s.follower)
-	}
+	w.must(f.receive(w.ctx, a, w.now()))
 }
 
 // watch counts the rare turns, and has the power fail in the midst of some.
