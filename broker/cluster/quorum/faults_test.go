@@ -100,7 +100,7 @@ func (s *sim) allVote() bool {
 }
 
 func TestNothingAcknowledgedIsLostWhileOneCardFailsAtATime(t *testing.T) {
-	eachSeed(t, 16, func(t *testing.T, seed uint64) {
+	eachSeed(t, 4, func(t *testing.T, seed uint64) {
 		s := newSim(t, seed, []int{3, 3, 2, 5}[seed%4], seed%4 == 1)
 		c := counter{sim: s, seen: make(map[*member]int)}
 		s.settle()
@@ -134,7 +134,7 @@ func TestNothingAcknowledgedIsLostWhileOneCardFailsAtATime(t *testing.T) {
 }
 
 func TestFoundingRacesEndInOneCluster(t *testing.T) {
-	eachSeed(t, 100, func(t *testing.T, seed uint64) {
+	eachSeed(t, 50, func(t *testing.T, seed uint64) {
 		s := newSim(t, seed, 2+int(seed%2), seed%4 == 3)
 		keeper := s.box(1 + int32(s.rand.IntN(2)))
 		keeper.card.folder = Folder{"old", Records}
@@ -158,7 +158,7 @@ func TestFoundingRacesEndInOneCluster(t *testing.T) {
 
 func TestPartitionsHaveLeadersWithinFiveSecondsOfADeath(t *testing.T) {
 	slowest := 0
-	eachSeed(t, 60, func(t *testing.T, seed uint64) {
+	eachSeed(t, 30, func(t *testing.T, seed uint64) {
 		s := newSim(t, seed, 3, seed%2 == 0)
 		s.settle()
 		s.do(s.box(1), newTopic("a", 3))

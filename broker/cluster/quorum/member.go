@@ -311,6 +311,9 @@ func (m *member) advance() {
 func (m *member) followLeader(leader memberID) {
 	m.leader, m.duties = leader, duties{since: m.now}
 	m.proposals.offered = 0
+	if m.leads() {
+		m.lastLed = m.now // a majority has just voted
+	}
 	if leader != raft.None {
 		m.Logger.Info("the cluster has a controller", "node", nodeOf(leader))
 	}
