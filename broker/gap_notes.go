@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"ferry/broker/dedup"
+	"ferry/storage"
 	"ferry/storage/batch"
 	"ferry/storage/state"
 )
@@ -90,6 +91,26 @@ func (b *Broker) adoptGaps(ctx context.Context, p *Partition, position int64) er
 			return err
 		}
 	}
+}
+
+// reportNotesOfCluster reports the notes of a node that has left its cluster. No other has those records now.
+func (b *Broker) reportNotesOfCluster(ctx context.Context) error {
+	for !b.Clustered() && !b.holds.notesReported {
+		notes, err := b.gapNotes(gapNotePrefix, func(gapNote) bool { return true })
+		if err != nil {
+			return err
+		}
+		for _, n := range notes {
+			if _, err := b.reportOwnGap(ctx, n.Gap, storage.Reserved); err != nil {
+				return err
+			}
+			if _, err := b.store.Write(ctx, n.discard()); err != nil {
+				return err
+			}
+		}
+		b.holds.notesReported = len(notes) == 0
+	}
+	return nil
 }
 
 // relayGaps runs in a cluster until ctx ends. It has no timer while there is no note.

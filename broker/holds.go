@@ -53,6 +53,8 @@ type holds struct {
 	mu       sync.Mutex
 	list     []*Hold // by name; replaced, never modified
 
+	notesReported bool // guarded by upkeep's turn
+
 	// In a cluster.
 	noted        chan struct{} // tells relayGaps
 	followerGaps atomic.Int64  // how many notes were made that are not due

@@ -153,7 +153,7 @@ var errGaveWay = errors.New("gave way to an append")
 // finishPending retries what an earlier fault or full disk left undone.
 func (b *Broker) finishPending(ctx context.Context) error {
 	u := &b.upkeep
-	errs := []error{b.store.Purge(ctx), b.finishTruncations(ctx)}
+	errs := []error{b.store.Purge(ctx), b.finishTruncations(ctx), b.reportNotesOfCluster(ctx)}
 	if len(u.undeclared) > 0 {
 		errs = append(errs, b.declareTopics(ctx, u.undeclared))
 	}

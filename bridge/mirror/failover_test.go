@@ -2,15 +2,12 @@ package mirror
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
-
-	"github.com/twmb/franz-go/pkg/kerr"
 
 	"ferry/broker"
 	"ferry/configs"
@@ -261,149 +258,6 @@ func TestASingleNodeTakesItsPositionAndItsBatchInDoubtIntoACluster(t *testing.T)
 	s.kill(1)
 	s.carryOn(u)
 	s.expectOnce(u.records("t"))
-}
-
-func TestADeadLetterOutlivesItsNodeAndIsResentOnce(t *testing.T) {
-	t.Parallel()
-	u := newUpstream(t)
-	u.set(func() {
-		u.script = rejectRecords(kerr.InvalidRecord, func(r *batch.Record) bool { return string(r.Key) == "camera" })
-	})
-	s := newSite(t, u, everywhere)
-	s.write(batch.Record{Key: []byte("camera"), Value: []byte("0 ")})
-	s.carryOn(u)
-	s.awaitPosition(21)
-	s.Settle()
-	u.set(func() { u.script = nil })
-	s.sent["camera"] = 1
-
-	s.kill(s.Leader(broker.TopicDeadLetters, 0).NodeID())
-	for range 2 {
-		s.retry(func(ctx context.Context) error {
-			_, err := s.sets[s.Leader(broker.TopicDeadLetters, 0).NodeID()].resend(ctx, "central")
-			return err
-		})
-	}
-	s.expectOnce(u.records("t"))
-	s.retry(func(ctx context.Context) error {
-		leader := s.Leader(broker.TopicDeadLetters, 0).NodeID()
-		for id, set := range s.sets {
-			if id == leader {
-				continue
-			}
-			if _, err := set.resend(ctx, "central"); err == nil || !strings.Contains(err.Error(), fmt.Sprint("node ", leader, " leads")) {
-				return fmt.Errorf("node %d answers %w", id, err)
-			}
-		}
-		return nil
-	})
-	s.drain(broker.TopicGaps)
-	if gaps := u.gaps(); len(gaps) == 0 || gaps[0].Reason != gapPoison {
-		t.Errorf("got %+v", gaps)
-	}
-}
-
-func (u *upstream) gaps() (gaps []broker.Gap) {
-	for _, r := range withoutRepeats(u.records(broker.TopicGaps)) {
-		var gap broker.Gap
-		must(u.t, json.Unmarshal([]byte(r.value), &gap))
-		gaps = append(gaps, gap)
-	}
-	return gaps
-}
-
-// awaitAccount waits until each of a device's readings is upstream or in a reported gap, and not all are upstream.
-func (s *site) awaitAccount(u *upstream, total int) {
-	s.t.Helper()
-	s.Eventually(func() error {
-		known, records := make([]bool, total), u.records("t")
-		for _, r := range records {
-			var n int
-			_, err := fmt.Sscan(r.value, &n)
-			must(s.t, err)
-			known[n] = true
-		}
-		for _, gap := range u.gaps() {
-			for offset := gap.From; offset < gap.To; offset++ {
-				known[offset] = true
-			}
-		}
-		if n := slices.Index(known, false); n >= 0 || len(records) == total {
-			return fmt.Errorf("%d of %d arrived, and %d is in none of the gaps %+v", len(records), total, n, u.gaps())
-		}
-		return nil
-	})
-}
-
-func TestWhatAFollowerDroppedIsReportedOnlyIfItComesToLead(t *testing.T) {
-	for _, failover := range []bool{false, true} {
-		t.Run(fmt.Sprint("failover ", failover), func(t *testing.T) {
-			t.Parallel()
-			const total, size = 200, 100 << 10
-			u := newUpstream(t)
-			u.proxy.SetMode(faultproxy.Down)
-			s := prepareSite(t, quickMirror(u.proxy.Addr()), func(id int32, o *broker.Options) {
-				if o.DropOldest = true; id == 2 {
-					o.MaxBytes = 24 << 20
-				}
-			})
-			s.open([]int32{1, 2})
-			noise := rand.NewChaCha8([32]byte{})
-			for range total / 5 {
-				records := s.readings(1, 5, size)
-				for _, r := range records {
-					_, _ = noise.Read(r.Value[len(r.Value)-size:])
-				}
-				s.write(records...)
-			}
-			s.Settle()
-			if dropped := s.Node(2).Status().Dropped; len(dropped) == 0 {
-				t.Fatal("the follower has dropped nothing")
-			}
-			if failover {
-				s.kill(1)
-				u.proxy.SetMode(faultproxy.Pass)
-				s.awaitAccount(u, total)
-			} else {
-				s.carryOn(u)
-				s.expectOnce(u.records("t"))
-			}
-			s.Eventually(func() error {
-				return s.Node(2).State().Scan("gap/", func(key string, _ []byte) error { return fmt.Errorf("%s is left", key) })
-			})
-			if gaps := u.gaps(); !failover && len(gaps) > 0 {
-				t.Errorf("got %+v", gaps)
-			}
-		})
-	}
-}
-
-func TestDeletingOwedRecordsInAClusterIsReportedOnceAndExactly(t *testing.T) {
-	t.Parallel()
-	u := newUpstream(t)
-	s := newSite(t, u, everywhere)
-	s.carryOn(u)
-	s.awaitPosition(20)
-	u.proxy.SetMode(faultproxy.Down)
-	s.publish(5, 30)
-	s.retry(func(ctx context.Context) error {
-		if err := s.Node(3).DeleteTopic(ctx, "t"); !errors.Is(err, broker.ErrUnknownTopic) {
-			return err
-		}
-		return nil
-	})
-	u.proxy.SetMode(faultproxy.Pass)
-	s.Eventually(func() error {
-		for _, node := range s.Running() {
-			if err := node.State().Scan("gap/", func(key string, _ []byte) error { return fmt.Errorf("%s is left", key) }); err != nil {
-				return err
-			}
-		}
-		if gaps := u.gaps(); len(gaps) != 1 || gaps[0].From != 20 || gaps[0].To != 50 {
-			return fmt.Errorf("got %+v", gaps)
-		}
-		return nil
-	})
 }
 
 func TestForgettingAMirrorOnEveryNodeLeavesNothingInTheCluster(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net/http/httptest"
+	"os"
 	"strconv"
 	"strings"
 	"testing"
@@ -112,6 +113,32 @@ func TestASlowBatchIsNotAStalledOne(t *testing.T) {
 	if s := g.status(); s.Outages != 0 {
 		t.Fatalf("got %+v", s)
 	}
+}
+
+// The link slows to 32 kbit/s with 2 s of latency under a window that a fast one has opened.
+func TestALinkThatBecomesVeryThinStillDrains(t *testing.T) {
+	if os.Getenv("FERRY_LONG") != "1" {
+		t.Skip("it takes minutes; set FERRY_LONG=1")
+	}
+	t.Parallel()
+	u := newUpstream(t)
+	g := newGateway(t, u, func(m *configs.Mirror) { m.StallTimeout = 5 * time.Second })
+	g.padding = 1000
+	g.publish("t", 20, 3000)
+	g.start()
+	g.drain()
+	u.proxy.Shape(4000, 2*time.Second)
+	began := time.Now()
+	g.publish("t", 20, 300)
+	for backlog := g.status().Backlog; backlog > 0; backlog = g.status().Backlog {
+		for deadline := time.Now().Add(5 * patience); g.status().Backlog == backlog; time.Sleep(100 * time.Millisecond) {
+			if time.Now().After(deadline) {
+				t.Fatalf("no progress: %+v", g.status())
+			}
+		}
+	}
+	g.expectOnce("t", u.records("t"))
+	t.Logf("75 s worth of records took %v and %d outages", time.Since(began).Round(time.Second), g.status().Outages)
 }
 
 func TestTheWindowFollowsTheLink(t *testing.T) {
