@@ -28,7 +28,16 @@ func limitMemory(memoryLimit configs.Size) {
 	disableHugePages()
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(int64(softLimit(memoryLimit)))
-		afterEachCollection(func() { debug.SetMemoryLimit(int64(fittedLimit(memoryLimit, measureHeap()))) })
+		afterEachCollection(func() { refit(memoryLimit) })
+	}
+}
+
+// refit follows a collection. A heap that has outgrown its share takes the room of the program's idle pages.
+func refit(memoryLimit configs.Size) {
+	limit := fittedLimit(memoryLimit, measureHeap())
+	debug.SetMemoryLimit(int64(limit))
+	if limit > softLimit(memoryLimit) {
+		releaseProgramPages()
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 )
@@ -14,13 +15,21 @@ func disableHugePages() { _ = unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0) }
 // releaseProgramPages unmaps the binary's read-only pages. Starting touches nearly all of them and serving
 // only a few, which come back from the page cache when they are next used.
 func releaseProgramPages() {
+	for _, m := range programMappings() {
+		_, _, _ = unix.Syscall(unix.SYS_MADVISE, m.start, m.end-m.start, unix.MADV_DONTNEED)
+	}
+}
+
+type mapping struct{ start, end uintptr }
+
+var programMappings = sync.OnceValue(func() (found []mapping) {
 	program, err := os.Executable()
 	if err != nil {
-		return
+		return nil
 	}
 	smaps, err := os.ReadFile("/proc/self/smaps")
 	if err != nil {
-		return
+		return nil
 	}
 	var start, end uintptr
 	var ours bool
@@ -33,7 +42,8 @@ func releaseProgramPages() {
 		}
 		// Pages that the loader or a debugger has changed exist nowhere else.
 		if fields := strings.Fields(line); ours && len(fields) > 1 && fields[0] == "Anonymous:" && fields[1] == "0" {
-			_, _, _ = unix.Syscall(unix.SYS_MADVISE, start, end-start, unix.MADV_DONTNEED)
+			found = append(found, mapping{start, end})
 		}
 	}
-}
+	return found
+})

@@ -14,6 +14,9 @@ import (
 
 	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/sasl/scram"
+
+	"ferry/broker"
+	"ferry/configs"
 )
 
 // patience is how long a good client may take. It is generous, for a loaded machine, and yet
@@ -36,6 +39,21 @@ func (s *site) kafkaClient(d *door, more ...kgo.Opt) (*kgo.Client, error) {
 		opts = append(opts, kgo.SASL(scram.Auth{User: user, Pass: password}.AsSha256Mechanism()))
 	}
 	return kgo.NewClient(opts...)
+}
+
+// fillWindow gives the gateway all the GUIDs that it remembers, whose memory a new one has yet to touch.
+func (s *site) fillWindow(t *testing.T) {
+	client, err := s.kafkaClient(s.doors[0])
+	must(t, err)
+	defer client.Close()
+	records := make([]*kgo.Record, configs.Default().Dedup.Window)
+	for i := range records {
+		records[i] = &kgo.Record{Headers: []kgo.RecordHeader{{Key: broker.HeaderGUID, Value: fmt.Append(nil, i)}}}
+	}
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	must(t, client.ProduceSync(ctx, records...).FirstErr())
+	s.Restart()
 }
 
 // startResidents keeps a device on each MQTT door and a producer on each Kafka door sending, and fails the

@@ -52,7 +52,7 @@ func TestOpenGateway(t *testing.T) {
 
 func TestSecuredGateway(t *testing.T) {
 	if os.Getenv("FERRY_LONG") != "1" {
-		t.Skip("set FERRY_LONG=1; with TLS, resident memory can pass the cap, as docs/security.md says")
+		t.Skip("set FERRY_LONG=1: thousands of handshakes and password checks take minutes")
 	}
 	t.Parallel()
 	overload(t, startSite(t, true, []*door{
@@ -70,6 +70,7 @@ func overload(t *testing.T, s *site) {
 	if must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files)); files.Cur < openFiles {
 		t.Fatalf("the test needs %d open files and may have %d: raise ulimit -Hn", openFiles, files.Cur)
 	}
+	s.fillWindow(t)
 	stopResidents := s.startResidents(t)
 	defer stopResidents()
 	for _, ordeal := range ordeals {
