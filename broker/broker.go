@@ -251,6 +251,10 @@ func (b *Broker) Uptime() time.Duration { return b.store.Uptime() }
 // Fault returns why the disk cannot be written, or nil.
 func (b *Broker) Fault() error { return b.store.Fault() }
 
+// Alive reports, without blocking or writing, whether the append path has moved since the
+// last call. It has if it is idle or refuses records, and has not if it hangs.
+func (b *Broker) Alive() bool { return b.store.Alive() }
+
 // Ingesting reports whether records were committed so recently that a write
 // can expect to ride on their next commit.
 func (b *Broker) Ingesting() bool {

@@ -58,6 +58,7 @@ func (c *committer) next() *group {
 	for {
 		c.mu.Lock()
 		g, wait, ended := c.takeIfDue()
+		c.noteTurn()
 		c.mu.Unlock()
 		if g != nil || ended {
 			return g
@@ -155,6 +156,7 @@ func (c *committer) persist(g *group) (int64, error) {
 	failed := false
 	err := c.retry(func() error {
 		err := c.write(g, pages)
+		c.pulse.Store(true)
 		if failed || err != nil {
 			failed = true
 			c.noteFault(&c.commitErr, "commit", err)

@@ -84,6 +84,7 @@ type Store struct {
 	uptimeAtZero time.Duration // uptime when the monotonic clock read zero
 	lastRecords  atomic.Int64  // uptime of the last commit that held records
 	writingSince atomic.Int64  // just after the uptime at which the commit in flight began, or zero
+	pulse        atomic.Bool   // see Alive
 	counters     counters
 	incidents    struct {
 		sync.Mutex
