@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"os"
 	"reflect"
 	"strings"
 
@@ -25,6 +26,9 @@ func Load(flags *pflag.FlagSet) (*Config, error) {
 		return nil, err
 	}
 	config := Default()
+	if state, _, _ := strings.Cut(os.Getenv("STATE_DIRECTORY"), ":"); state != "" {
+		config.DataDir = state // set by systemd, so that a file without data_dir finds the same data
+	}
 	for _, k := range l.keys {
 		if n := l.value(k); n != nil {
 			section, _, _ := strings.Cut(k.name, ".")

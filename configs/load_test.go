@@ -158,6 +158,12 @@ func TestEverySpellingGivesTheCleanResult(t *testing.T) {
 	}
 }
 
+func TestSystemdsStateFolderIsTheDefaultDataFolder(t *testing.T) {
+	t.Setenv("STATE_DIRECTORY", "/var/lib/ferry:/var/lib/other")
+	expectEqual(t, "not given", mustLoad(t, "f.yaml", "").DataDir, "/var/lib/ferry")
+	expectEqual(t, "given", mustLoad(t, "f.yaml", "data_dir: /mnt/ssd").DataDir, "/mnt/ssd")
+}
+
 func TestListenersAreWrittenInFull(t *testing.T) {
 	for text, want := range map[string]string{
 		"localhost":           "tcp://localhost:1883",

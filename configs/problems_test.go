@@ -76,6 +76,7 @@ func TestEachMistakeIsReportedOnceWithItsCure(t *testing.T) {
 		{"log:\n\tlevel: info", "f.yaml:2: is indented with a tab"},
 		{"log: {}\nmirrors:\n- topics: *", "f.yaml:3: is not valid YAML"},
 		{"log: {}\n---\nnode: {}", "second YAML document"},
+		{"\n```yaml\nlog: {}\n```", "f.yaml:2: is a Markdown fence"},
 		{"log:\n  level:\u00a0info", "f.yaml:2: has a non-breaking space"},
 		{"data_dir: 'store '", "a space at one end"},
 		{"data_dir:x", "holds no keys"},

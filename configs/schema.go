@@ -103,3 +103,14 @@ func editDistance(a, b string) int {
 	}
 	return previous[len(b)]
 }
+
+// ChangedKeys lists the keys whose values differ in another configuration.
+func (c *Config) ChangedKeys(other *Config) (changed []string) {
+	ours, theirs := reflect.ValueOf(c).Elem(), reflect.ValueOf(other).Elem()
+	for _, k := range keysOf(ours.Type()) {
+		if !reflect.DeepEqual(ours.FieldByIndex(k.index).Interface(), theirs.FieldByIndex(k.index).Interface()) {
+			changed = append(changed, k.name)
+		}
+	}
+	return changed
+}

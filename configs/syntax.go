@@ -66,6 +66,9 @@ func newDocument(name string, data []byte) (document, error) {
 	if bad := bytes.IndexFunc(d.text, func(r rune) bool { return r == 0 || r == utf8.RuneError }); bad >= 0 {
 		return d, d.problem(d.lineOf(bad), "is not UTF-8 text; save the file as UTF-8")
 	}
+	if bytes.HasPrefix(bytes.TrimSpace(d.text), []byte("```")) {
+		return d, d.problem(d.lineOf(bytes.IndexByte(d.text, '`')), "is a Markdown fence, pasted along with the text; remove the lines of ```")
+	}
 	if pasted := pastedSpace.FindIndex(d.text); pasted != nil {
 		return d, d.problem(d.lineOf(pasted[0]), "has a non-breaking space, as text pasted from a web page may; type a plain space there")
 	}
