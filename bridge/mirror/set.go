@@ -49,6 +49,9 @@ func Start(b *broker.Broker, mirrors []configs.Mirror, log *slog.Logger) (*Set, 
 	return s, nil
 }
 
+// ErrNotRunning is the one error after which a Reload has otherwise taken effect.
+var ErrNotRunning = errors.New("is not running")
+
 // Reload makes these the mirrors, and has the broker keep their records. An unchanged mirror is not
 // disturbed, a changed one goes on from its position, and a removed one stays owed until it is
 // forgotten. A mirror that cannot run as configured, or a failing disk, leaves all as they were.
@@ -134,7 +137,7 @@ func (s *Set) replace(wanted []*mirror) (failures error) {
 				m.succeed(old)
 			}
 			if err := m.start(); err != nil {
-				failures = errors.Join(failures, fmt.Errorf("mirror %s is not running: %w", m.config.Name, err))
+				failures = errors.Join(failures, fmt.Errorf("mirror %s %w: %w", m.config.Name, ErrNotRunning, err))
 				continue
 			}
 		}

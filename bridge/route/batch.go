@@ -86,7 +86,7 @@ func (b *Batch) Bytes() int { return b.bytes }
 // time that Add blocks.
 func (b *Batch) Add(ctx context.Context, m *Message) (stored bool, err error) {
 	r := b.router
-	rule := r.table.find(view(m.Topic))
+	rule := r.table.Load().find(view(m.Topic))
 	if rule == nil || rule.Exclude {
 		b.unstored = append(b.unstored, unstored{rule, m.Topic})
 		return false, nil

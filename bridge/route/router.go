@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"strings"
+	"sync/atomic"
 
 	"ferry/broker"
 	"ferry/configs"
@@ -27,13 +28,14 @@ const (
 type Router struct {
 	broker *broker.Broker
 	log    *slog.Logger
-	table  *table
+	table  atomic.Pointer[table]
 
 	creating chan struct{}     // a lock that can be given up on; guards created
 	created  map[string]string // topic name to its state value
 
-	unrouted unrouted
-	devices  devices
+	routed, excluded atomic.Int64 // apart from the rules' counts, which a reload may drop
+	unrouted         unrouted
+	devices          devices
 }
 
 // New compiles routes that the configuration has validated. With none, every
@@ -46,7 +48,8 @@ func New(b *broker.Broker, routes []configs.Route, log *slog.Logger) (*Router, e
 	if log == nil {
 		log = slog.Default()
 	}
-	r := &Router{broker: b, log: log, table: table, creating: make(chan struct{}, 1), created: map[string]string{}}
+	r := &Router{broker: b, log: log, creating: make(chan struct{}, 1), created: map[string]string{}}
+	r.table.Store(table)
 	err = b.State().Scan(createdPrefix, func(key string, value []byte) error {
 		r.created[strings.TrimPrefix(key, createdPrefix)] = string(value)
 		return nil

@@ -49,19 +49,14 @@ type Counts struct {
 
 // Status returns the counters.
 func (r *Router) Status() Status {
-	s := Status{Devices: r.devices.status(r.broker.Clock().Mono())}
+	s := Status{Routed: r.routed.Load(), Excluded: r.excluded.Load(), Devices: r.devices.status(r.broker.Clock().Mono())}
 	s.Unrouted, s.UnroutedTopics = r.unrouted.snapshot()
-	for _, rule := range r.table.rules {
+	for _, rule := range r.table.Load().rules {
 		c := Counts{
 			Match: rule.Match, Topic: rule.Topic, Exclude: rule.Exclude, Messages: rule.matched.Load(),
 			MissingKey: rule.lapses[noKey].Load(), MissingGUID: rule.lapses[noGUID].Load(),
 			MissingTimestamp: rule.lapses[noTimestamp].Load(), MissingPartition: rule.lapses[noPartition].Load(),
 			MissingTopic: rule.lapses[noTopic].Load(), OverTopicLimit: rule.lapses[tooManyTopics].Load(),
-		}
-		if rule.Exclude {
-			s.Excluded += c.Messages
-		} else {
-			s.Routed += c.Messages
 		}
 		s.Routes = append(s.Routes, c)
 	}
@@ -72,16 +67,20 @@ func (r *Router) count(drafts []draft, others []unstored) {
 	if len(drafts) > 0 {
 		r.devices.hear(drafts, r.broker.Clock().Mono())
 	}
+	var routed int64
 	for i := range drafts {
 		if d := &drafts[i]; d.rule != nil {
+			routed++
 			d.rule.matched.Add(1)
 			if d.lapses != 0 {
 				r.countLapses(d)
 			}
 		}
 	}
+	r.routed.Add(routed)
 	for _, m := range others {
 		if m.rule != nil {
+			r.excluded.Add(1)
 			m.rule.matched.Add(1)
 			continue
 		}

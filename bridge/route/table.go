@@ -31,9 +31,14 @@ type rule struct {
 	minPartitions               int32 // enough for every fixed partition that a route gives this topic
 
 	constantTopic atomic.Pointer[broker.Topic]
-	matched       atomic.Int64
-	lapses        [lapseKinds]atomic.Int64
-	warnings      [lapseKinds]throttle.Gate
+	*tally
+}
+
+// tally is what a rule has met. A reload hands it on to the same route.
+type tally struct {
+	matched  atomic.Int64
+	lapses   [lapseKinds]atomic.Int64
+	warnings [lapseKinds]throttle.Gate
 }
 
 func compileRule(index int, route configs.Route) (*rule, error) {
@@ -41,7 +46,7 @@ func compileRule(index int, route configs.Route) (*rule, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &rule{Route: route, index: index, pattern: match, maxTopics: defaultMaxTopics}
+	r := &rule{Route: route, index: index, pattern: match, maxTopics: defaultMaxTopics, tally: new(tally)}
 	if route.MaxTopics != nil {
 		r.maxTopics = *route.MaxTopics
 	}

@@ -66,26 +66,36 @@ func New(auth configs.Auth, files configs.TLS, log *slog.Logger) (*Guard, error)
 // Reload replaces users and certificates together, or on an error neither.
 // Connections stay open; what they may do follows the new list at once.
 func (g *Guard) Reload(auth configs.Auth, files configs.TLS) error {
+	apply, err := g.Prepare(auth, files)
+	if err == nil {
+		apply()
+	}
+	return err
+}
+
+// Prepare does the part of Reload that can fail, and returns the rest.
+func (g *Guard) Prepare(auth configs.Auth, files configs.TLS) (apply func(), err error) {
 	next := &roster{users: make(map[string]*user, len(auth.Users)), anonymous: auth.AllowAnonymous}
 	for i, entry := range auth.Users {
 		s, err := g.newSecret(entry)
 		if err != nil {
-			return fmt.Errorf("auth.users[%d].password_hash: %w", i, err)
+			return nil, fmt.Errorf("auth.users[%d].password_hash: %w", i, err)
 		}
 		next.users[entry.Name] = &user{rules: newRules(entry), secret: s}
 	}
 	server, err := files.Config()
 	if err != nil {
-		return fmt.Errorf("tls: %w", err)
+		return nil, fmt.Errorf("tls: %w", err)
 	}
 	if server == nil && g.tls.Load() != nil {
-		return errors.New("tls: the certificate is in use; restart Ferry to do without it")
+		return nil, errors.New("tls: the certificate is in use; restart Ferry to do without it")
 	}
-	if server != nil {
-		g.tls.Store(server)
-	}
-	g.roster.Store(next)
-	return nil
+	return func() {
+		if server != nil {
+			g.tls.Store(server)
+		}
+		g.roster.Store(next)
+	}, nil
 }
 
 // HasUsers reports whether there is anyone to sign in as. If not, credentials are ignored.

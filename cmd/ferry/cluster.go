@@ -14,11 +14,12 @@ import (
 
 func newClusterCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "cluster",
-		Short: "Make a cluster's last gateway a single node again",
-		Long:  "Act on the data folder of a cluster's node. 'ferry status' shows the cluster.",
-		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Use:     "cluster",
+		Short:   "Make a cluster's last gateway a single node again",
+		Long:    "Act on the data folder of a cluster's node. 'ferry status' shows the cluster.",
+		Example: "  sudo -u ferry ferry cluster leave --config /etc/ferry/ferry.yaml",
+		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	leave := &cobra.Command{
 		Use:   "leave",
@@ -29,7 +30,7 @@ gone for good. Remove the cluster keys from its configuration first.
 It keeps its records and the committed offsets, and lacks whatever only the
 others had. It gets a new cluster id, so it cannot rejoin them, and its mirrors
 send again all that it holds.`,
-		Example: "  ferry cluster leave --config /etc/ferry/ferry.yaml",
+		Example: "  sudo -u ferry ferry cluster leave --config /etc/ferry/ferry.yaml",
 		Args:    noArguments,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return leaveCluster(cmd) },
 	}
@@ -50,7 +51,7 @@ func leaveCluster(cmd *cobra.Command) error {
 		return fmt.Errorf("data_dir: %w; give the gateway's --config or --data-dir", err)
 	}
 	options := brokerOptions(config)
-	options.Topics, options.ManualUpkeep, options.Logger = nil, true, newLogger(config.Log, cmd.ErrOrStderr())
+	options.Topics, options.ManualUpkeep, options.Logger = nil, true, newLogs(config.Log, cmd.ErrOrStderr()).plain
 	b, err := broker.Open(options)
 	if err != nil {
 		return fmt.Errorf("data_dir: %q %w", config.DataDir, explainOpen(err))

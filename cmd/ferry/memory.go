@@ -1,10 +1,15 @@
 package main
 
 import (
+	"fmt"
+	"io/fs"
 	"os"
+	"path"
 	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
+	"strconv"
+	"strings"
 
 	"ferry/configs"
 )
@@ -39,6 +44,20 @@ func refit(memoryLimit configs.Size) {
 	if limit > softLimit(memoryLimit) {
 		releaseProgramPages()
 	}
+}
+
+// memoryCapWarnings catches a memory_limit that was raised without the cap of the process's control group.
+func memoryCapWarnings(memoryLimit configs.Size, root fs.FS) []string {
+	groups, _ := fs.ReadFile(root, "proc/self/cgroup") // without these files there is no cap to know of
+	_, group, _ := strings.Cut("\n"+string(groups), "\n0::")
+	text, _ := fs.ReadFile(root, path.Join("sys/fs/cgroup", strings.TrimSpace(group), "memory.max"))
+	most, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
+	// The kernel rounds a cap down to whole pages.
+	if err != nil || configs.Size(most+int64(os.Getpagesize())) > memoryLimit {
+		return nil
+	}
+	return []string{fmt.Sprintf("memory_limit: is %v, but the kernel kills this process at %v; "+
+		"raise MemoryMax with 'systemctl edit ferry', or the container's limit", memoryLimit, configs.Size(most))}
 }
 
 // heap is what Go holds after a collection.

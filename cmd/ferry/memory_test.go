@@ -2,7 +2,9 @@ package main
 
 import (
 	"runtime"
+	"strings"
 	"testing"
+	"testing/fstest"
 
 	"ferry/configs"
 )
@@ -32,6 +34,18 @@ func TestEachCollectionIsFollowed(t *testing.T) {
 				t.Fatalf("measured %+v", h)
 			}
 		default:
+		}
+	}
+}
+
+func TestACapBelowTheLimitIsWarnedOf(t *testing.T) {
+	for most, want := range map[string]string{"67108864\n": "kills this process at 64MiB", "134217728\n": "", "max\n": "", "": ""} {
+		got := strings.Join(memoryCapWarnings(128*configs.MiB, fstest.MapFS{
+			"proc/self/cgroup": {Data: []byte("1:cpu:/\n0::/system.slice/ferry.service\n")},
+			"sys/fs/cgroup/system.slice/ferry.service/memory.max": {Data: []byte(most)},
+		}), "")
+		if !strings.Contains(got, want) || (got == "") != (want == "") {
+			t.Errorf("a cap of %q gives %q", most, got)
 		}
 	}
 }

@@ -14,11 +14,12 @@ import (
 
 func newMirrorsCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "mirrors",
-		Short: "Resend a mirror's dead letters, or forget a mirror",
-		Long:  "Act on the mirrors of a running gateway. 'ferry status' shows them.",
-		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Use:     "mirrors",
+		Short:   "Resend a mirror's dead letters, or forget a mirror",
+		Long:    "Act on the mirrors of a running gateway. 'ferry status' shows them.",
+		Example: "  ferry mirrors resend central\n  ferry mirrors forget old-centre",
+		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	gateway := new(gatewayClient)
 	gateway.addFlags(cmd.PersistentFlags())
@@ -28,15 +29,17 @@ func newMirrorsCommand() *cobra.Command {
 		Long: `Send the records that upstream rejected again, once the cause is cured.
 Those that an earlier resend delivered are left out. The exit status is 1 if
 upstream still rejects any.`,
-		Args: oneMirror,
-		RunE: func(cmd *cobra.Command, args []string) error { return resendLetters(cmd, gateway, args[0]) },
+		Example: "  ferry mirrors resend central",
+		Args:    oneMirror,
+		RunE:    func(cmd *cobra.Command, args []string) error { return resendLetters(cmd, gateway, args[0]) },
 	}, &cobra.Command{
 		Use:   "forget NAME",
 		Short: "Stop keeping records for a mirror that has left the configuration",
 		Long: `Stop keeping records for a mirror that has left the configuration.
 Retention may then delete what it was still owed.`,
-		Args: oneMirror,
-		RunE: func(cmd *cobra.Command, args []string) error { return forgetMirror(cmd, gateway, args[0]) },
+		Example: "  ferry mirrors forget old-centre",
+		Args:    oneMirror,
+		RunE:    func(cmd *cobra.Command, args []string) error { return forgetMirror(cmd, gateway, args[0]) },
 	})
 	return cmd
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"net"
 	"os"
@@ -13,8 +12,10 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
+	"ferry/bridge/mirror"
 	"ferry/bridge/route"
 	"ferry/broker"
 	"ferry/broker/admin"
@@ -30,7 +31,8 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the gateway",
-		Long: `Run the gateway until SIGTERM or Ctrl-C. SIGHUP reloads users and certificates.
+		Long: `Run the gateway until SIGTERM or Ctrl-C. SIGHUP reloads routes, mirrors,
+users, certificates and log.level.
 
 It needs no configuration. A file overrides the defaults, FERRY_* variables
 override the file, and flags override both.`,
@@ -46,7 +48,7 @@ override the file, and flags override both.`,
 				return err
 			}
 			again := func() (*configs.Config, error) { return loadConfig(cmd) }
-			return serve(cmd.Context(), config, again, newLogger(config.Log, cmd.ErrOrStderr()))
+			return serve(cmd.Context(), config, again, newLogs(config.Log, cmd.ErrOrStderr()))
 		},
 	}
 	configs.AddFlags(cmd.Flags())
@@ -57,7 +59,8 @@ override the file, and flags override both.`,
 type gateway struct {
 	config *configs.Config
 	broker *broker.Broker
-	log    *slog.Logger
+	logs   *logs
+	log    *slog.Logger // logs.damped, for the parts
 	guard  *auth.Guard
 	admin  *admin.Server
 
@@ -65,6 +68,7 @@ type gateway struct {
 	cluster        *cluster.Node  // nil on a single node
 	kafkaListeners []net.Listener // see listenKafka
 	routes         *route.Router  // see router
+	mirrors        *mirror.Set    // nil on a witness
 	bound          boundAddresses
 	stops          []func()
 }
@@ -88,34 +92,35 @@ func (g *gateway) start(ctx context.Context) error {
 // onStop adds a step of the stop. The steps run in reverse order, before the broker closes.
 func (g *gateway) onStop(stop func()) { g.stops = append(g.stops, stop) }
 
-func serve(ctx context.Context, config *configs.Config, loadAgain func() (*configs.Config, error), log *slog.Logger) error {
+func serve(ctx context.Context, config *configs.Config, loadAgain func() (*configs.Config, error), logs *logs) error {
 	surviveClosedOutput()
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	defer signal.Stop(signals)
-	for _, warning := range warnings(config) {
-		log.Warn(warning)
+	for _, warning := range append(warnings(config), memoryCapWarnings(config.MemoryLimit, os.DirFS("/"))...) {
+		logs.plain.Warn(warning)
 	}
 	limitMemory(config.MemoryLimit)
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	log := logs.damped
 	guard, err := auth.New(config.Auth, config.TLS, log)
 	if err != nil {
 		return err
 	}
-	g := &gateway{config: config, log: log, guard: guard, admin: admin.New(log, guard)}
+	g := &gateway{config: config, logs: logs, log: log, guard: guard, admin: admin.New(log, guard)}
 	g.admin.AddStatus("auth", func() any { return guard.Status() })
-	done := make(chan error, 1)
-	go func() { done <- g.run(ctx) }()
-	return supervise(log, signals, func() { g.reload(loadAgain) }, cancel, done)
+	reloads, done := make(chan struct{}, 1), make(chan error, 1)
+	go func() { done <- g.run(ctx, reloads, loadAgain) }()
+	return supervise(log, signals, reloads, cancel, done)
 }
 
 // surviveClosedOutput keeps the process alive when whatever reads its output goes away.
 func surviveClosedOutput() { signal.Ignore(syscall.SIGPIPE) }
 
 // supervise turns signals into a reload or a stop, and waits a bounded time for the gateway to be done.
-func supervise(log *slog.Logger, signals <-chan os.Signal, reload, stop func(), done <-chan error) error {
+func supervise(log *slog.Logger, signals <-chan os.Signal, reloads chan<- struct{}, stop func(), done <-chan error) error {
 	var overdue <-chan time.Time
 	for {
 		select {
@@ -125,7 +130,10 @@ func supervise(log *slog.Logger, signals <-chan os.Signal, reload, stop func(), 
 			return fmt.Errorf("the gateway did not stop within %v; the next start recovers as after a power cut", stopTimeout)
 		case received := <-signals:
 			if received == syscall.SIGHUP {
-				reload()
+				select {
+				case reloads <- struct{}{}:
+				default: // one is pending, and will read the same file
+				}
 			} else if overdue == nil {
 				log.Info("stopping", "signal", received.String())
 				stop()
@@ -135,22 +143,29 @@ func supervise(log *slog.Logger, signals <-chan os.Signal, reload, stop func(), 
 	}
 }
 
-func (g *gateway) run(ctx context.Context) error {
+func (g *gateway) run(ctx context.Context, reloads <-chan struct{}, loadAgain func() (*configs.Config, error)) error {
 	running, cancel := context.WithCancel(ctx)
 	err := g.start(running)
 	if err == nil {
 		releaseProgramPages()
 		g.admin.SetReady(true)
 		g.log.Info("ready", "version", buildVersion(), "node", g.config.Node.Name)
-		select {
-		case <-running.Done():
-		case err = <-g.clusterFailure():
+		g.startWatchdog(running)
+		notify(g.log, daemon.SdNotifyReady)
+		for err == nil && running.Err() == nil {
+			select {
+			case <-running.Done():
+			case err = <-g.clusterFailure():
+			case <-reloads:
+				g.reload(running, loadAgain)
+			}
 		}
 	} else if ctx.Err() != nil && errors.Is(err, context.Canceled) {
 		err = nil // told to stop while starting
 	}
 	cancel()
 	g.admin.SetReady(false)
+	notify(g.log, daemon.SdNotifyStopping)
 	if err == nil {
 		g.handOver()
 	}
@@ -164,13 +179,4 @@ func (g *gateway) run(ctx context.Context) error {
 		g.log.Info("stopped")
 	}
 	return err
-}
-
-func newLogger(config configs.Log, out io.Writer) *slog.Logger {
-	levels := map[string]slog.Level{"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError}
-	options := &slog.HandlerOptions{Level: levels[config.Level]}
-	if config.Format == "json" {
-		return slog.New(slog.NewJSONHandler(out, options))
-	}
-	return slog.New(slog.NewTextHandler(out, options))
 }

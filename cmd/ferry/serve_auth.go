@@ -9,22 +9,6 @@ import (
 	"ferry/configs"
 )
 
-// reload applies the users and certificates that the configuration now gives, or on any problem none.
-func (g *gateway) reload(load func() (*configs.Config, error)) {
-	next, err := load()
-	if err == nil {
-		err = g.checkExposure(next.Auth)
-	}
-	if err == nil {
-		err = g.guard.Reload(next.Auth, next.TLS)
-	}
-	if err != nil {
-		g.log.Error("SIGHUP: nothing was reloaded, and the gateway goes on as before", "error", err)
-		return
-	}
-	g.log.Info("SIGHUP: reloaded users and certificates; any other change needs a restart", "users", len(next.Auth.Users))
-}
-
 // checkExposure holds new users to the listeners that are running, which a reload does not change.
 func (g *gateway) checkExposure(next configs.Auth) error {
 	running := slices.Concat(g.config.Kafka.Listen, g.config.MQTT.Listen, g.config.HTTP.Listen)

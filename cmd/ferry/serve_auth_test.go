@@ -74,7 +74,7 @@ auth:
 	ca = testcerts.New(t)
 	configure(ca, "successor")
 	s.Signal(syscall.SIGHUP)
-	s.awaitLog(t, "reloaded users and certificates")
+	s.awaitLog(t, "SIGHUP: reloaded")
 	expect(served, "--user", "successor", "--password-file", right)
 	expect(asked, "--user", "ops", "--password-file", right)
 	if log := s.log.String(); strings.Contains(log, "hunter") || strings.Contains(log, hash[:30]) {

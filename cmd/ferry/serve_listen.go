@@ -32,7 +32,7 @@ func (g *gateway) listen(key string, entries []configs.Listener) ([]net.Listener
 		}
 		url := entry.Scheme() + "://" + listener.Addr().String() + entry.Path()
 		g.bound.add(protocol, url)
-		g.log.Info("listening", "protocol", protocol, "url", url)
+		g.logs.plain.Info("listening", "protocol", protocol, "url", url)
 	}
 	return listeners, nil
 }

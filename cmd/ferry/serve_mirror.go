@@ -11,6 +11,7 @@ func (g *gateway) startMirrors(context.Context) error {
 	if err != nil {
 		return err
 	}
+	g.mirrors = mirrors
 	g.onStop(mirrors.Close)
 	g.admin.AddStatus("mirrors", func() any { return mirrors.Status() })
 	g.admin.Handle("POST /api/mirrors/", mirrors.Handler())

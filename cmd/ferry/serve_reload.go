@@ -1,0 +1,71 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+
+	"ferry/bridge/mirror"
+	"ferry/configs"
+)
+
+// reloadTimeout bounds a reload's wait for the disk.
+const reloadTimeout = 10 * time.Second
+
+// reload applies what the configuration now gives for the keys that allow it, or on any problem nothing.
+func (g *gateway) reload(ctx context.Context, load func() (*configs.Config, error)) {
+	notify(g.log, daemon.SdNotifyReloading+"\n"+daemon.SdNotifyMonotonicUsec())
+	defer notify(g.log, daemon.SdNotifyReady)
+	log := g.logs.plain
+	next, err := load()
+	if err == nil {
+		err = g.apply(ctx, next)
+	}
+	if err != nil {
+		log.Error("SIGHUP: nothing was reloaded, and the gateway goes on as before", "error", err)
+		return
+	}
+	if waiting := slices.DeleteFunc(g.config.ChangedKeys(next), reloadable); len(waiting) > 0 {
+		log.Warn("SIGHUP: some changes take effect only at the next start", "keys", strings.Join(waiting, ", "))
+	}
+	log.Info("SIGHUP: reloaded", "routes", len(next.Routes), "mirrors", len(next.Mirrors), "users", len(next.Auth.Users))
+}
+
+func reloadable(key string) bool {
+	section, _, _ := strings.Cut(key, ".")
+	return key == "log.level" || slices.Contains([]string{"routes", "mirrors", "auth", "tls"}, section)
+}
+
+// apply prepares all else before it changes the mirrors, the one step that takes effect and can fail.
+func (g *gateway) apply(ctx context.Context, next *configs.Config) error {
+	if err := g.checkExposure(next.Auth); err != nil {
+		return err
+	}
+	applyUsers, err := g.guard.Prepare(next.Auth, next.TLS)
+	if err != nil {
+		return err
+	}
+	applyRoutes := func() {}
+	if g.routes != nil {
+		if applyRoutes, err = g.routes.Prepare(next.Routes); err != nil {
+			return err
+		}
+	}
+	if g.mirrors != nil {
+		ctx, cancel := context.WithTimeout(ctx, reloadTimeout)
+		defer cancel()
+		if err := g.mirrors.Reload(ctx, next.Mirrors); errors.Is(err, mirror.ErrNotRunning) {
+			g.logs.plain.Error("SIGHUP: a mirror stays owed its records, and the next reload tries it again", "error", err)
+		} else if err != nil {
+			return err
+		}
+	}
+	applyUsers()
+	applyRoutes()
+	g.logs.reset(next.Log.Level)
+	return nil
+}

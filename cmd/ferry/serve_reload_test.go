@@ -1,0 +1,62 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"syscall"
+	"testing"
+
+	paho "github.com/eclipse/paho.mqtt.golang"
+
+	"ferry/internal/testcerts"
+	harness "ferry/test/gateway"
+	"ferry/test/peers"
+)
+
+func TestSIGHUPReloadsRoutesAndMirrorsOrNothing(t *testing.T) {
+	files := testcerts.New(t).Server()
+	certificate := fmt.Sprintf("tls: {cert_file: %q, key_file: %q}\n", files.CertFile, files.KeyFile)
+	central, g := harness.Start(t, ""), harness.Start(t, certificate)
+	device := paho.NewClient(paho.NewClientOptions().AddBroker("tcp://" + g.MQTTAddr).SetAutoReconnect(false))
+	finish := func(token paho.Token) {
+		t.Helper()
+		if !token.WaitTimeout(peers.Patience) || token.Error() != nil {
+			t.Fatalf("the device: %v", token.Error())
+		}
+	}
+	finish(device.Connect())
+	defer device.Disconnect(0)
+	reload := func(config, answer string) {
+		t.Helper()
+		g.Configure(config)
+		_ = syscall.Kill(g.Pid(), syscall.SIGHUP)
+		g.Await(answer, func() error {
+			if !strings.Contains(g.Logs(), answer) {
+				return errors.New("not logged yet")
+			}
+			return nil
+		})
+	}
+
+	changes := fmt.Sprintf("routes: [{match: '#', topic: new}]\nmirrors: [{name: central, brokers: %q}]\n", central.KafkaAddr)
+	reload(changes, "the certificate is in use") // a valid file, which only the running gateway can refuse
+	finish(device.Publish("a", 1, false, "before"))
+	if strings.Contains(g.Logs(), "the mirror was added") {
+		t.Error("a reload that was refused added the mirror")
+	}
+	reload(changes+certificate+"storage: {max_bytes: 2GiB}", "SIGHUP: reloaded")
+	expectText(t, g.Logs(), `only at the next start" keys=storage.max_bytes`+"\n")
+	finish(device.Publish("a", 1, false, "after"))
+
+	for topic, want := range map[string]string{"mqtt": "before\n", "new": "after\n"} {
+		g.Await(topic+" upstream", func() error {
+			_, got := runHere(t, "consume", "--bootstrap-server", central.KafkaAddr, "--topic", topic,
+				"--from-beginning", "--max-messages", "1", "--timeout-ms", "2000")
+			if !strings.HasPrefix(got, want) {
+				return fmt.Errorf("read %q", got)
+			}
+			return nil
+		})
+	}
+}

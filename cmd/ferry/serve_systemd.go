@@ -1,0 +1,50 @@
+package main
+
+import (
+	"context"
+	"log/slog"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+)
+
+// feedsPerTimeout leaves a slow card most of the watchdog's time for one sync.
+const feedsPerTimeout = 8
+
+// notify tells systemd of a change of state. Without systemd it does nothing.
+func notify(log *slog.Logger, state string) {
+	if _, err := daemon.SdNotify(false, state); err != nil {
+		log.Warn("cannot reach systemd's notification socket", "error", err)
+	}
+}
+
+func (g *gateway) startWatchdog(ctx context.Context) {
+	timeout, err := daemon.SdWatchdogEnabled(false)
+	if err != nil {
+		g.log.Warn("systemd's watchdog cannot be fed", "error", err)
+	}
+	if timeout > 0 {
+		go feedWatchdog(ctx, g.log, timeout, g.broker.Alive, func() { notify(g.log, daemon.SdNotifyWatchdog) })
+	}
+}
+
+// feedWatchdog feeds only while the append path is alive, and says why before systemd steps in.
+func feedWatchdog(ctx context.Context, log *slog.Logger, timeout time.Duration, alive func() bool, feed func()) {
+	interval := max(timeout/feedsPerTimeout, time.Millisecond)
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for missed := 0; ; {
+		if alive() {
+			missed = 0
+			feed()
+		} else if missed++; missed == feedsPerTimeout/2 {
+			log.Error("the append path hangs, probably in a write to the disk; unless it moves, systemd's watchdog will restart Ferry",
+				"for", (timeout / 2).String())
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+	}
+}
