@@ -7,13 +7,18 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 )
 
 const (
 	// A request or reply starts with the call's number and a byte that is 1 for an error.
+	// A reply to the number zero says that the handlers are still at work.
 	callHeaderBytes = 9
+	// slowestRate, in bytes a second, gives a large request time to arrive.
+	slowestRate = 256 << 10
 
 	// One peer's calls to one service may hold this much at once. Each counts
 	// as at least callCharge, which bounds their number too.
@@ -64,14 +69,18 @@ func (l *Link) HandleCalls(service string, handler func(ctx context.Context, fro
 		defer answering.Wait()
 		defer s.Close()
 		room := semaphore.NewWeighted(maxCallBytes)
+		var busy atomic.Int32
+		answering.Go(func() { reassure(ctx, s, &busy) })
 		for {
 			request, err := receiveCallFrame(s)
 			charge := int64(min(max(len(request.body), callCharge), maxCallBytes))
 			if err != nil || room.Acquire(ctx, charge) != nil {
 				return
 			}
+			busy.Add(1)
 			answering.Go(func() {
 				defer room.Release(charge)
+				defer busy.Add(-1)
 				body, err := handler(ctx, s.peer, request.body)
 				if err != nil {
 					body = []byte(err.Error())
@@ -82,6 +91,22 @@ func (l *Link) HandleCalls(service string, handler func(ctx context.Context, fro
 			})
 		}
 	})
+}
+
+// reassure tells a caller that is kept waiting that the connection works.
+func reassure(ctx context.Context, s *Stream, busy *atomic.Int32) {
+	ticker := time.NewTicker(patience / 3)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			if busy.Load() > 0 && (callFrame{}).send(s) != nil {
+				return
+			}
+		case <-ctx.Done():
+			return
+		}
+	}
 }
 
 type callee struct {
@@ -96,9 +121,17 @@ type caller struct {
 	ended  chan struct{} // closed once err is set
 	err    error
 
-	mu      sync.Mutex
-	last    uint64
-	waiting map[uint64]chan<- callFrame
+	mu   sync.Mutex
+	last uint64
+	// unanswered includes the calls that were given up, since their silence counts too.
+	unanswered map[uint64]sent
+	bytes      int
+	heard      time.Time // or when the first of unanswered was sent
+}
+
+type sent struct {
+	replied chan<- callFrame
+	bytes   int
 }
 
 // Call sends a request to a node's service and waits for the reply. Calls made
@@ -110,9 +143,7 @@ func (l *Link) Call(ctx context.Context, node int32, service string, request []b
 		return nil, err
 	}
 	replied := make(chan callFrame, 1)
-	number := c.expect(replied)
-	defer c.forget(number)
-	if err := c.send(ctx, callFrame{number: number, body: request}); err != nil {
+	if err := c.send(ctx, request, replied); err != nil {
 		return nil, err
 	}
 	select {
@@ -137,7 +168,7 @@ func (l *Link) callerOf(to callee) (*caller, error) {
 	if c := l.callers[to]; c != nil {
 		return c, nil
 	}
-	c := &caller{turn: make(chan struct{}, 1), ended: make(chan struct{}), waiting: make(map[uint64]chan<- callFrame)}
+	c := &caller{turn: make(chan struct{}, 1), ended: make(chan struct{}), unanswered: make(map[uint64]sent)}
 	l.callers[to] = c
 	l.running.Go(func() {
 		if c.stream, c.err = l.Open(l.ctx, to.node, to.service); c.err == nil {
@@ -152,7 +183,7 @@ func (l *Link) callerOf(to callee) (*caller, error) {
 	return c, nil
 }
 
-func (c *caller) send(ctx context.Context, request callFrame) error {
+func (c *caller) send(ctx context.Context, request []byte, replied chan<- callFrame) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -164,25 +195,33 @@ func (c *caller) send(ctx context.Context, request callFrame) error {
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+	if err := c.stream.checkSize(callHeaderBytes + len(request)); err != nil {
+		return err
+	}
 	// A write can only be interrupted by giving up the connection.
 	defer context.AfterFunc(ctx, c.stream.Close)()
-	return request.send(c.stream)
+	return callFrame{number: c.expect(sent{replied, len(request)}), body: request}.send(c.stream)
 }
 
-func (c *caller) expect(replied chan<- callFrame) uint64 {
+func (c *caller) expect(call sent) uint64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if len(c.unanswered) == 0 {
+		c.heard = time.Now()
+	}
 	c.last++
-	c.waiting[c.last] = replied
+	c.unanswered[c.last], c.bytes = call, c.bytes+call.bytes
+	c.setDeadline()
 	return c.last
 }
 
-func (c *caller) forget(number uint64) chan<- callFrame {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	replied := c.waiting[number]
-	delete(c.waiting, number)
-	return replied
+// setDeadline needs mu.
+func (c *caller) setDeadline() {
+	var deadline time.Time
+	if len(c.unanswered) > 0 {
+		deadline = c.heard.Add(patience + time.Duration(min(c.bytes, maxCallBytes))*time.Second/slowestRate)
+	}
+	c.stream.SetDeadline(deadline)
 }
 
 func (c *caller) deliverReplies() error {
@@ -192,8 +231,14 @@ func (c *caller) deliverReplies() error {
 		if err != nil {
 			return err
 		}
-		if replied := c.forget(reply.number); replied != nil {
-			replied <- reply
+		c.mu.Lock()
+		if call, found := c.unanswered[reply.number]; found {
+			delete(c.unanswered, reply.number)
+			c.bytes -= call.bytes
+			call.replied <- reply
 		}
+		c.heard = time.Now()
+		c.setDeadline()
+		c.mu.Unlock()
 	}
 }

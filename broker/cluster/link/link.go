@@ -20,7 +20,9 @@ import (
 )
 
 const (
-	openTimeout = 5 * time.Second
+	// patience is how long a node may be silent while it owes an answer. TCP
+	// would take minutes to find that a connection leads nowhere.
+	patience = 3 * time.Second
 	// maxStrangers bounds the connections that have proved nothing yet. The
 	// oldest makes way, so that idle ones cannot lock the nodes out.
 	maxStrangers = 32
@@ -130,7 +132,7 @@ func (l *Link) serve(conn net.Conn) {
 
 // admit answers a stream's greeting.
 func (l *Link) admit(s *Stream) (func(context.Context, *Stream), error) {
-	s.SetDeadline(time.Now().Add(openTimeout))
+	s.SetDeadline(time.Now().Add(patience))
 	defer s.SetDeadline(time.Time{})
 	frame, err := readFrame(s.conn, nil, maxGreeting)
 	if err != nil {
@@ -162,7 +164,7 @@ func (l *Link) Open(ctx context.Context, node int32, service string) (*Stream, e
 	if !listed {
 		return nil, fmt.Errorf("node %d is not in cluster.nodes", node)
 	}
-	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	defer context.AfterFunc(l.ctx, cancel)()
 	conn, err := l.opts.Dial(ctx, node, address)

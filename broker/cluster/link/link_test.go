@@ -12,6 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 )
@@ -196,6 +197,51 @@ func TestDropEndsACallAtBothEndsAndTheNextConnectsAgain(t *testing.T) {
 	}
 	<-ended
 	_, err := client.Call(t.Context(), 2, "call", nil)
+	check(t, err)
+}
+
+// swallowing is a connection that stays open, and from some time on loses what is written to it.
+type swallowing struct {
+	net.Conn
+	on *atomic.Bool
+}
+
+func (c swallowing) Write(p []byte) (int, error) {
+	if c.on.Load() {
+		return len(p), nil
+	}
+	return c.Conn.Write(p)
+}
+
+func TestCallsGiveUpASilentConnectionButNotASlowHandler(t *testing.T) {
+	var swallow atomic.Bool
+	client, server := pair(t, func(o *Options) {
+		o.Dial = func(_ context.Context, _ int32, address string) (net.Conn, error) {
+			conn, err := net.Dial("tcp", address)
+			return swallowing{conn, &swallow}, err
+		}
+	})
+	server.HandleCalls("call", func(_ context.Context, _ int32, request []byte) ([]byte, error) {
+		if string(request) == "slow" {
+			time.Sleep(patience + patience/6)
+		}
+		return nil, nil
+	})
+	_, err := client.Call(t.Context(), 2, "call", []byte("slow"))
+	check(t, err)
+
+	// A call that was given up counts as well, or calls shorter than the patience would never find out.
+	swallow.Store(true)
+	shared, err := client.callerOf(callee{2, "call"})
+	check(t, err)
+	ctx, cancel := context.WithTimeout(t.Context(), patience/6)
+	defer cancel()
+	if _, err = client.Call(ctx, 2, "call", nil); err == nil {
+		t.Fatal("a swallowed call was answered")
+	}
+	<-shared.ended
+	swallow.Store(false)
+	_, err = client.Call(t.Context(), 2, "call", nil)
 	check(t, err)
 }
 

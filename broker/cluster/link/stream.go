@@ -41,8 +41,8 @@ func (s *Stream) Send(parts ...[]byte) error {
 	for _, part := range parts {
 		size += len(part)
 	}
-	if size > s.maxFrame {
-		return fmt.Errorf("%w: %d bytes, and the limit is %d", ErrTooLarge, size, s.maxFrame)
+	if err := s.checkSize(size); err != nil {
+		return err
 	}
 	s.sending.Lock()
 	defer s.sending.Unlock()
@@ -58,6 +58,13 @@ func (s *Stream) Send(parts ...[]byte) error {
 		}
 	}
 	return s.write(s.gather)
+}
+
+func (s *Stream) checkSize(size int) error {
+	if size > s.maxFrame {
+		return fmt.Errorf("%w: %d bytes, and the limit is %d", ErrTooLarge, size, s.maxFrame)
+	}
+	return nil
 }
 
 func (s *Stream) write(pieces ...[]byte) error {

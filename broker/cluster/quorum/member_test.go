@@ -105,6 +105,19 @@ func TestSurvivorThatMayBeBehindDoesNotOverruleNodesWithRecords(t *testing.T) {
 	}
 }
 
+func TestMembersThatCouldElectDoNotFoundAnew(t *testing.T) {
+	for _, way := range [][2]int32{{1, 2}, {2, 1}} {
+		s := settled(t, 3)
+		s.cut[way] = true
+		s.box(3).wipe()
+		s.box(3).start()
+		s.run(3 * strandedTicks)
+		if s.settle(); len(s.histories) > 1 {
+			t.Fatal("a link that failed one way had the cluster founded again")
+		}
+	}
+}
+
 func TestOldCopyOfACardBecomesANewMember(t *testing.T) {
 	for name, meanwhile := range map[string]func(*sim, *box){
 		"the log has grown":   func(s *sim, b *box) { s.do(b, newTopic("later", 3)) },

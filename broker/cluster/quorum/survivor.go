@@ -41,7 +41,8 @@ func (m *member) stranded(others map[int32]hello) (yes bool, waiting string) {
 		}
 	}
 	// One fellow can commit nothing once this member has left. Two might.
-	if len(lost) == 0 || len(fellows) > 1 || slices.ContainsFunc(fellows, m.yieldsTo) {
+	electable := slices.Contains(m.conf.Voters, m.id) && 2*len(lost) < len(m.conf.Voters)
+	if len(lost) == 0 || electable || len(fellows) > 1 || slices.ContainsFunc(fellows, m.yieldsTo) {
 		return false, "waiting for the cluster's members to elect a controller"
 	}
 	if len(lost) > 1 && slices.ContainsFunc(lost, func(h hello) bool { return h.Folder.Holds == Records }) {
