@@ -1,0 +1,177 @@
+//go:build interop
+
+package cluster
+
+import (
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+
+	"ferry/internal/faultproxy"
+	"ferry/test/site"
+)
+
+// failover is about how long a node must be away to be replaced.
+const failover = 2500 * time.Millisecond
+
+type fault struct {
+	name   string
+	weight int
+	// apply returns when the fault is over, and says whether it could be made.
+	apply func(*storm, *site.Node) bool
+}
+
+// faults come first in this order, so that a short run has the main kinds, and then by weight.
+var faults = []fault{
+	{"SIGKILL with a batch in doubt upstream", 2, (*storm).killInDoubt},
+	{"isolation", 4, (*storm).isolate},
+	{"SIGSTOP", 4, (*storm).freeze},
+	{"one-sided partition", 3, (*storm).cutOneSide},
+	{"wipe", 2, (*storm).wipe},
+	{"SIGKILL of all", 1, func(s *storm, _ *site.Node) bool { return s.kill(s.Nodes...) }},
+	{"clean stop", 2, (*storm).stop},
+	{"SIGKILL", 3, func(s *storm, n *site.Node) bool { return s.kill(n) }},
+	{"SIGKILL of two", 1, func(s *storm, n *site.Node) bool { return s.kill(s.Others(n)...) }},
+	{"partition of two", 1, (*storm).cutPair},
+	{"isolation, then SIGKILL", 2, (*storm).isolateAndKill},
+}
+
+// storm makes faults. The seed fixes their order, nodes and lengths, though not what they interrupt.
+type storm struct {
+	*site.Site
+	uplink *faultproxy.Proxy
+	random *rand.Rand
+	// length is that of the present fault.
+	length time.Duration
+}
+
+func (s *storm) choose(i int) fault {
+	s.length = failover + s.upTo(failover/2)
+	if i < len(faults) {
+		return faults[i]
+	}
+	if s.random.IntN(2) == 0 {
+		s.length = s.upTo(failover)
+	}
+	var weighted []fault
+	for _, f := range faults {
+		weighted = append(weighted, slices.Repeat([]fault{f}, f.weight)...)
+	}
+	return pick(s, weighted...)
+}
+
+func pick[T any](s *storm, choices ...T) T { return choices[s.random.IntN(len(choices))] }
+
+func (s *storm) upTo(limit time.Duration) time.Duration {
+	return time.Duration(s.random.Int64N(int64(limit)))
+}
+
+func (s *storm) kill(nodes ...*site.Node) bool {
+	for _, n := range nodes {
+		n.Kill()
+	}
+	time.Sleep(s.length / time.Duration(len(nodes)))
+	for _, i := range s.random.Perm(len(nodes)) {
+		nodes[i].Start()
+	}
+	return true
+}
+
+func (s *storm) killInDoubt(n *site.Node) bool {
+	s.uplink.SetMode(faultproxy.SwallowReplies)
+	time.Sleep(500 * time.Millisecond)
+	n.Kill()
+	s.uplink.SetMode(faultproxy.Pass)
+	s.uplink.Cut()
+	time.Sleep(s.length)
+	n.Start()
+	return true
+}
+
+func (s *storm) stop(n *site.Node) bool {
+	n.Stop()
+	time.Sleep(s.length / 4)
+	n.Start()
+	return true
+}
+
+func (s *storm) freeze(n *site.Node) bool {
+	n.Freeze()
+	time.Sleep(s.length)
+	n.Thaw()
+	return true
+}
+
+// wipe spares a node that is some partition's whole ISR, since nothing is promised of that.
+func (s *storm) wipe(n *site.Node) bool {
+	s.AwaitWhole()
+	n.Kill()
+	spare := false
+	for _, other := range s.Others(n) {
+		partitions, err := other.Partitions(topics...)
+		spare = spare || err != nil || slices.ContainsFunc(partitions, func(p kadm.PartitionDetail) bool {
+			return slices.Equal(p.ISR, []int32{n.ID})
+		})
+	}
+	if !spare {
+		n.Wipe()
+	}
+	time.Sleep(s.length / 2)
+	n.Start()
+	return !spare
+}
+
+func (s *storm) breakage() faultproxy.Mode {
+	return pick(s, faultproxy.Down, faultproxy.Stall, faultproxy.Swallow)
+}
+
+func (s *storm) sever(mode faultproxy.Mode, n *site.Node, others ...*site.Node) {
+	for _, other := range others {
+		s.Link(n, other).SetMode(mode)
+		s.Link(other, n).SetMode(mode)
+	}
+}
+
+func (s *storm) healLater() bool {
+	time.Sleep(s.length)
+	s.Heal()
+	return true
+}
+
+// isolate leaves a node its clients and its uplink.
+func (s *storm) isolate(n *site.Node) bool {
+	s.sever(s.breakage(), n, s.Others(n)...)
+	return s.healLater()
+}
+
+func (s *storm) cutPair(n *site.Node) bool {
+	s.sever(s.breakage(), n, pick(s, s.Others(n)...))
+	return s.healLater()
+}
+
+// cutOneSide breaks the connections that a node opens, or those that it accepts, or only the replies on them.
+func (s *storm) cutOneSide(n *site.Node) bool {
+	mode, outgoing := pick(s, s.breakage(), faultproxy.SwallowReplies), pick(s, true, false)
+	for _, other := range s.Others(n) {
+		if outgoing {
+			s.Link(n, other).SetMode(mode)
+		} else {
+			s.Link(other, n).SetMode(mode)
+		}
+	}
+	return s.healLater()
+}
+
+// isolateAndKill gives a leader a tail that nobody else has. Then it dies, or a node that may have replaced it.
+func (s *storm) isolateAndKill(n *site.Node) bool {
+	s.sever(s.breakage(), n, s.Others(n)...)
+	time.Sleep(s.length)
+	victim := pick(s, s.Nodes...)
+	victim.Kill()
+	s.Heal()
+	time.Sleep(s.upTo(failover / 2))
+	victim.Start()
+	return true
+}

@@ -1,0 +1,145 @@
+//go:build interop
+
+// Package cluster tests three real processes under load, while they and the links between them fail.
+package cluster
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kgo"
+
+	"ferry/bridge/mirror"
+	"ferry/broker/cluster/forward"
+	"ferry/internal/faultproxy"
+	"ferry/test/gateway"
+	"ferry/test/peers"
+	"ferry/test/site"
+)
+
+func timeOfDay() string { return time.Now().Format("15:04:05.000") }
+
+func setting(t *testing.T, name string, otherwise int) int {
+	t.Helper()
+	if os.Getenv(name) == "" {
+		return otherwise
+	}
+	n, err := strconv.Atoi(os.Getenv(name))
+	must(t, err)
+	return n
+}
+
+// centre is an upstream behind a slow link. It stores whatever it is sent, so that a duplicate shows.
+type centre struct {
+	addr string
+	link *faultproxy.Proxy
+}
+
+func startCentre(t *testing.T, apache bool) centre {
+	c := centre{link: site.Proxy(t, "")}
+	c.link.Shape(0, 20*time.Millisecond)
+	if apache {
+		kafka := peers.StartKafka(t, peers.KafkaOptions{
+			AdvertisedPort: int(netip.MustParseAddrPort(c.link.Addr()).Port()), Properties: map[string]string{"num.partitions": "2"},
+		})
+		c.link.SetTarget(kafka.Addr)
+		c.addr = kafka.DirectAddr
+		return c
+	}
+	c.addr = peers.FreeAddr(t)
+	proxied := peers.FreeAddr(t)
+	gateway.Start(t, fmt.Sprintf(`
+dedup: {window: 0}
+topic_defaults: {partitions: 2}
+kafka: {listen: ["tcp://%s", {url: "tcp://%s", advertise: %q}]}`, c.addr, proxied, c.link.Addr()))
+	c.link.SetTarget(proxied)
+	return c
+}
+
+func (c centre) mirror() string {
+	return fmt.Sprintf("{name: central, brokers: [%q], linger: 100ms, max_backoff: 200ms}", c.link.Addr())
+}
+
+// nodeStatus is the part of /api/status that the tests read.
+type nodeStatus struct {
+	Mirrors []mirror.Status
+	Forward forward.Status
+}
+
+// drain waits until no gateway holds a record for a leader or for the first mirror.
+func drain(t *testing.T, gateways ...*site.Node) {
+	t.Helper()
+	peers.Eventually(t, "the gateways to drain", func() error {
+		for _, n := range gateways {
+			var status nodeStatus
+			if n.Status(&status); status.Forward.WaitingRecords > 0 || len(status.Mirrors) > 0 && status.Mirrors[0].Backlog > 0 {
+				return fmt.Errorf("node %d has %+v", n.ID, status)
+			}
+		}
+		return nil
+	})
+}
+
+// settle ends the load, audits the site, and returns its records.
+func settle(t *testing.T, s *site.Site, l *load) []*kgo.Record {
+	t.Helper()
+	t.Logf("%d records were acknowledged", l.stop())
+	s.AwaitPreferred(topics...)
+	drain(t, s.Gateways()...)
+	log := readLog(t, s.Node(1).KafkaAddr)
+	checkLog(t, "the site", l.streams, log)
+	return log
+}
+
+// TestStorm takes FERRY_SEED and FERRY_FAULTS. With FERRY_LONG=1 it makes 200 faults, and mirrors to Apache Kafka.
+func TestStorm(t *testing.T) {
+	long, count := os.Getenv("FERRY_LONG") == "1", 7
+	if long {
+		count = 200
+	}
+	count, seed := setting(t, "FERRY_FAULTS", count), uint64(setting(t, "FERRY_SEED", 1))
+	upstream, nowhere := startCentre(t, long), site.Proxy(t, "")
+	nowhere.SetMode(faultproxy.Down)
+	// Under steady ingest only a backlog is packed, so a second mirror never gets through.
+	s := site.Start(t, site.Options{Config: loadConfig + fmt.Sprintf(`
+dedup: {window: 50000}
+mirrors: [%s, {name: unreachable, brokers: [%q]}]`, upstream.mirror(), nowhere.Addr())})
+	load, readers := startLoad(t, s, seed), startGroup(t, s)
+	weather := &storm{Site: s, uplink: upstream.link, random: rand.New(rand.NewPCG(seed, 0))}
+
+	made, began := map[string]int{}, time.Now()
+	load.awaitProgress()
+	for i := 0; i < count && !t.Failed(); {
+		f, n := weather.choose(i), pick(weather, s.Nodes...)
+		t.Logf("%s fault %d: %s, node %d, %v", timeOfDay(), i+1, f.name, n.ID, weather.length.Round(time.Millisecond))
+		if f.apply(weather, n) {
+			made[f.name]++
+			i++
+		}
+		// A third of the faults meet a cluster that is still recovering from the last.
+		if weather.random.IntN(3) > 0 {
+			s.AwaitWhole()
+			load.awaitProgress()
+		}
+		time.Sleep(weather.upTo(500 * time.Millisecond))
+	}
+	t.Logf("seed %d, faults in %v: %v", seed, time.Since(began).Round(time.Second), made)
+
+	log := settle(t, s, load)
+	readers.finish(s, log)
+	t.Logf("the group: %d commits, %d checks of them, %d offsets went back", readers.commits, readers.fetches, readers.wentBack)
+	checkMirrored(t, load.streams, log, readLog(t, upstream.addr))
+	checkReplicas(t, s, len(log))
+	for _, n := range s.Nodes {
+		packed := packedSegments(t, n.DataDir)
+		t.Logf("node %d: %d packed segments, peak RSS %.1f MiB", n.ID, packed, float64(n.PeakRSS())/(1<<20))
+		if long && packed == 0 {
+			t.Errorf("node %d packed nothing, so the run proves less than it should", n.ID)
+		}
+	}
+}
