@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"errors"
 	"fmt"
 	"regexp"
 	"slices"
@@ -50,7 +51,13 @@ func TestASingleNodeBecomesTheFirstMember(t *testing.T) {
 	load, readers := startLoad(t, s, 1), startGroup(t, s)
 	load.awaitProgress()
 	readers.awaitCommit()
-	drain(t, first)
+	first.Await("the mirror to have a position", func() error {
+		var status nodeStatus
+		if first.Status(&status); status.Mirrors[0].Records == 0 {
+			return errors.New("it has sent nothing")
+		}
+		return nil
+	})
 
 	first.Stop()
 	first.Configure(first.Config)

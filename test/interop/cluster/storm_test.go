@@ -72,10 +72,10 @@ type nodeStatus struct {
 }
 
 // drain waits until no gateway holds a record for a leader or for the first mirror.
-func drain(t *testing.T, gateways ...*site.Node) {
+func drain(t *testing.T, s *site.Site) {
 	t.Helper()
 	peers.Eventually(t, "the gateways to drain", func() error {
-		for _, n := range gateways {
+		for _, n := range s.Gateways() {
 			var status nodeStatus
 			if n.Status(&status); status.Forward.WaitingRecords > 0 || len(status.Mirrors) > 0 && status.Mirrors[0].Backlog > 0 {
 				return fmt.Errorf("node %d has %+v", n.ID, status)
@@ -90,7 +90,7 @@ func settle(t *testing.T, s *site.Site, l *load) []*kgo.Record {
 	t.Helper()
 	t.Logf("%d records were acknowledged", l.stop())
 	s.AwaitPreferred(topics...)
-	drain(t, s.Gateways()...)
+	drain(t, s)
 	log := readLog(t, s.Node(1).KafkaAddr)
 	checkLog(t, "the site", l.streams, log)
 	return log
