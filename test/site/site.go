@@ -139,6 +139,7 @@ func (s *Site) Client(options ...kgo.Opt) *kgo.Client {
 	}
 	client, err := kgo.NewClient(append([]kgo.Opt{
 		kgo.SeedBrokers(seeds...), kgo.MetadataMinAge(100 * time.Millisecond),
+		kgo.AlwaysRetryEOF(), // or a node that is killed before its first answer is taken to want SASL
 		kgo.RetryBackoffFn(func(int) time.Duration { return 100 * time.Millisecond }),
 	}, options...)...)
 	must(s.t, err)

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -85,6 +86,24 @@ func drain(t *testing.T, s *site.Site) {
 	})
 }
 
+// awaitRecovery waits until all is in sync and flowing. Devices move away from a gateway that is stuck, so each is asked too.
+func awaitRecovery(t *testing.T, s *site.Site, l *load) time.Duration {
+	t.Helper()
+	began := time.Now()
+	s.AwaitWhole()
+	l.awaitProgress()
+	for _, n := range s.Gateways() {
+		n.Await("records to reach their leaders", func() error {
+			var status nodeStatus
+			if n.Status(&status); status.Forward.StalledPartitions > 0 {
+				return fmt.Errorf("node %d has %+v", n.ID, status.Forward)
+			}
+			return nil
+		})
+	}
+	return time.Since(began).Round(time.Millisecond)
+}
+
 // settle ends the load, audits the site, and returns its records.
 func settle(t *testing.T, s *site.Site, l *load) []*kgo.Record {
 	t.Helper()
@@ -112,6 +131,7 @@ mirrors: [%s, {name: unreachable, brokers: [%q]}]`, upstream.mirror(), nowhere.A
 	load, readers := startLoad(t, s, seed), startGroup(t, s)
 	weather := &storm{Site: s, uplink: upstream.link, random: rand.New(rand.NewPCG(seed, 0))}
 
+	var recoveries []time.Duration
 	made, began := map[string]int{}, time.Now()
 	load.awaitProgress()
 	for i := 0; i < count && !t.Failed(); {
@@ -121,14 +141,16 @@ mirrors: [%s, {name: unreachable, brokers: [%q]}]`, upstream.mirror(), nowhere.A
 			made[f.name]++
 			i++
 		}
-		// A third of the faults meet a cluster that is still recovering from the last.
-		if weather.random.IntN(3) > 0 {
-			s.AwaitWhole()
-			load.awaitProgress()
+		// Half of the faults meet a cluster that is still recovering from the last.
+		if weather.random.IntN(2) == 0 {
+			recoveries = append(recoveries, awaitRecovery(t, s, load))
 		}
 		time.Sleep(weather.upTo(500 * time.Millisecond))
 	}
 	t.Logf("seed %d, faults in %v: %v", seed, time.Since(began).Round(time.Second), made)
+	if slices.Sort(recoveries); len(recoveries) > 0 {
+		t.Logf("whole again after %v in the median, and %v at most", recoveries[len(recoveries)/2], slices.Max(recoveries))
+	}
 
 	log := settle(t, s, load)
 	readers.finish(s, log)
