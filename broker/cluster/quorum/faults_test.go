@@ -156,7 +156,7 @@ func TestFoundingRacesEndInOneCluster(t *testing.T) {
 	})
 }
 
-func TestPartitionsHaveLeadersWithinFiveSecondsOfADeath(t *testing.T) {
+func TestPartitionsHaveLeadersWithinThreeSecondsOfADeath(t *testing.T) {
 	slowest := 0
 	eachSeed(t, 30, func(t *testing.T, seed uint64) {
 		s := newSim(t, seed, 3, seed%2 == 0)
@@ -179,7 +179,7 @@ func TestPartitionsHaveLeadersWithinFiveSecondsOfADeath(t *testing.T) {
 				return b.Machine.Metadata().Live(victim.node)
 			})
 		})
-		if slowest = max(slowest, ticks); ticks > 45 {
+		if slowest = max(slowest, ticks); ticks > 30 {
 			t.Fatalf("it took %d ticks", ticks)
 		}
 	})

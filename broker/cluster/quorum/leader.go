@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"ferry/broker/cluster/control"
+	"ferry/storage/state"
 )
 
 // duties is what a leader remembers during its term.
@@ -90,6 +91,8 @@ func parseMembership(data []byte) *pb.ConfChange {
 
 func (m *member) applyMembership(data []byte) {
 	m.conf = m.raft.ApplyConfChange(parseMembership(data))
+	// Without the commit index a restart would bring back the old voters, and need a majority of those.
+	m.write([]state.Op{m.store.hardOp()}, false, nil)
 	m.forget()
 	m.duties.nextMembership = m.now
 }

@@ -3,6 +3,7 @@
 package quorum
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"log/slog"
@@ -97,6 +98,7 @@ type life struct {
 	leader    memberID
 	heard     map[memberID]int64
 	lastLed   int64
+	stood     int64 // the last tick at which it stood for election
 	hopeful   int64 // the last tick at which it was not stranded
 	proposals proposals
 	duties    duties
@@ -263,12 +265,22 @@ func (m *member) accepts(f frame) bool {
 	if message.GetType() == pb.MsgProp && !m.leads() {
 		return false // its sender offers it again
 	}
+	if message.GetType() == pb.MsgPreVote && m.outranks(message) {
+		return false
+	}
 	if m.joined() {
 		return f.history == m.history || f.history == 0 && message.GetType() != pb.MsgSnap
 	}
 	p := m.peers[nodeOf(message.GetFrom())]
 	return p.ID == message.GetFrom() && m.Folder().fits(p.Folder.ClusterID) &&
 		message.GetType() != pb.MsgVote && message.GetType() != pb.MsgPreVote
+}
+
+// outranks settles a tie between two that stand for election at the same moment.
+// Were each to encourage the other, they would split the vote and wait again.
+func (m *member) outranks(rival *pb.Message) bool {
+	theirs := logEnd{rival.GetLogTerm(), rival.GetIndex()}
+	return m.now-m.stood <= 1 && cmp.Or(m.logEnd().compare(theirs), cmp.Compare(m.id, rival.GetFrom())) > 0
 }
 
 func (m *member) step(message *pb.Message) {
@@ -373,8 +385,11 @@ func (m *member) deliver(messages []*pb.Message) {
 		if !m.silent() {
 			m.world.send(nodeOf(to), frame{history: m.history, message: message}.encode())
 		}
-		if message.GetType() == pb.MsgSnap {
+		switch message.GetType() {
+		case pb.MsgSnap:
 			m.raft.ReportSnapshot(to, raft.SnapshotFinish) // the next probe shows whether it arrived
+		case pb.MsgPreVote:
+			m.stood = m.now
 		}
 	}
 }

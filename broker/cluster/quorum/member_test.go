@@ -118,6 +118,18 @@ func TestMembersThatCouldElectDoNotFoundAnew(t *testing.T) {
 	}
 }
 
+func TestAnyTwoOfThreeStartAfterAPowerCut(t *testing.T) {
+	for dead := range int32(3) {
+		s := settled(t, 3)
+		for _, b := range s.boxes {
+			if b.crash(); b.node != dead+1 {
+				b.start()
+			}
+		}
+		s.do(s.leader(), newTopic("a", 3))
+	}
+}
+
 func TestOldCopyOfACardBecomesANewMember(t *testing.T) {
 	for name, meanwhile := range map[string]func(*sim, *box){
 		"the log has grown":   func(s *sim, b *box) { s.do(b, newTopic("later", 3)) },

@@ -15,6 +15,10 @@ const strandedTicks = 100
 // logEnd orders logs as an election does.
 type logEnd struct{ Term, Index uint64 }
 
+func (e logEnd) compare(other logEnd) int {
+	return cmp.Or(cmp.Compare(e.Term, other.Term), cmp.Compare(e.Index, other.Index))
+}
+
 func (m *member) logEnd() logEnd {
 	last := m.store.lastIndex()
 	return logEnd{must(m.store.Term(last)), last}
@@ -52,9 +56,8 @@ func (m *member) stranded(others map[int32]hello) (yes bool, waiting string) {
 }
 
 func (m *member) yieldsTo(fellow hello) bool {
-	own := m.logEnd()
 	return fellow.Led || fellow.History != m.history ||
-		cmp.Or(cmp.Compare(fellow.End.Term, own.Term), cmp.Compare(fellow.End.Index, own.Index), cmp.Compare(fellow.ID, m.id)) > 0
+		cmp.Or(fellow.End.compare(m.logEnd()), cmp.Compare(fellow.ID, m.id)) > 0
 }
 
 // carryOn founds the cluster anew from this member's state.
