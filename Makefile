@@ -1,9 +1,9 @@
 # See docs/testing.md. build, run, demo, test and cross need only Go.
 
-GOLANGCI_LINT_VERSION := v2.15.0
+GOLANGCI_LINT_VERSION := 2.12.2
 
 FERRY_PEERS ?= $(CURDIR)/.cache
-GOLANGCI_LINT ?= $(FERRY_PEERS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/golangci-lint
+GOLANGCI_LINT ?= $(FERRY_PEERS)/golangci-lint-$(GOLANGCI_LINT_VERSION)/bin/golangci-lint
 PYTHON_TOOLS := $(FERRY_PEERS)/python/bin
 NODE_TOOLS := $(FERRY_PEERS)/node/node_modules/.bin
 
@@ -63,8 +63,10 @@ lint-js:
 
 linter: $(GOLANGCI_LINT)
 
+# conda-forge's build, where micromamba is installed, saves three minutes of compiling.
 $(GOLANGCI_LINT):
-	$(GO_ENV) GOBIN="$(@D)" go install -ldflags='-s -w' github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+	{ command -v micromamba && micromamba create -qy -p "$(dir $(@D))" -c conda-forge golangci-lint=$(GOLANGCI_LINT_VERSION); } || \
+	$(GO_ENV) GOBIN="$(@D)" go install -ldflags='-s -w' github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(GOLANGCI_LINT_VERSION)
 
 cross: $(CROSS)
 
