@@ -48,5 +48,3 @@ func (clusterUnavailable) Unwrap() error { return ErrUnavailable }
 
 // ShortBufferError says that the first batch to be read needs a larger buffer.
 type ShortBufferError = storage.ShortBufferError
-
-func passing(err error) bool { return errors.Is(err, ErrFull) || errors.Is(err, ErrUnavailable) }

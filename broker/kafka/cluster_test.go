@@ -2,12 +2,17 @@ package kafka_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
 	"reflect"
 	"sync"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
 	"github.com/twmb/franz-go/pkg/kmsg"
 
 	"ferry/broker"
@@ -107,10 +112,46 @@ func TestMetadataNamesOnlyLeadersThatTheClientCanReach(t *testing.T) {
 	s.change(func() { s.standing.Quorum = false })
 	s.layout()
 	s.awaitClosed(s.conn)
+}
+
+func TestAProducerKeepsItsRecordsWhileTheNodeHasNotJoined(t *testing.T) {
+	s := newScript(t, 1)
+	p := s.place(0, 1, 1, 1, 2)
+	s.change(func() { s.nodes = nil })
+	client := s.Client(kgo.MetadataMinAge(10*time.Millisecond), kgo.RetryBackoffFn(func(int) time.Duration { return 0 }))
+	result := make(chan error, 1)
+	produce := func() {
+		client.Produce(t.Context(), &kgo.Record{Topic: "t"}, func(_ *kgo.Record, err error) { result <- err })
+	}
+	expectStored := func() {
+		s.await("an outcome", func() bool {
+			p.Confirm(p.LeaderEpoch(), p.DurableEnd())
+			return len(result) > 0
+		})
+		same(t, "producing", <-result, nil)
+	}
+	produce()
+	expectStored()
+
 	s.change(func() { s.standing.Joined = false })
-	s.conn = s.dial()
-	s.conn.Send(kt.Metadata("t"))
-	s.awaitClosed(s.conn)
+	s.place(0, broker.NoNode, 1, 1, 2)
+	produce()
+	s.await("the client is turned away often", func() bool { return len(result) > 0 || s.Kafka.Status().DroppedConnections > 30 })
+	s.place(0, 1, 2, 1, 2)
+	s.change(func() { s.standing.Joined = true })
+	expectStored()
+}
+
+func TestAStopResetsAConnectionThatHasHadNoAnswerYet(t *testing.T) {
+	r := newRig(t, 1)
+	fresh := r.dial()
+	fresh.Do(kmsg.NewPtrApiVersionsRequest())
+	r.Stop()
+	for conn, want := range map[*kt.Conn]error{fresh: syscall.ECONNRESET, r.conn: io.EOF} {
+		if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, want) {
+			t.Errorf("the connection ended with %v, want %v", err, want)
+		}
+	}
 }
 
 func TestOnlyTheLeaderOfTheClientsEpochServesAPartition(t *testing.T) {

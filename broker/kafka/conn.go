@@ -42,6 +42,8 @@ type conn struct {
 	lease lease
 	// clientID is that of the latest request, and saves copying it each time.
 	clientID string
+	// served is set once a request other than ApiVersions has been.
+	served bool
 
 	signIn signIn
 	// known is set once the client, being let in, has sent a request. Until then newcomers may displace it.
@@ -80,6 +82,8 @@ func (c *conn) serve() {
 	c.lease.release()
 	if c.acks.flush() {
 		c.socket.linger()
+	} else if errors.Is(err, errNotJoined) || !c.served && c.server.stopping.Err() != nil {
+		c.socket.resetOnClose()
 	}
 	err = c.socket.cut(err)
 	c.server.unsent.forget(c.socket)
@@ -165,6 +169,7 @@ func (c *conn) serveRequest() error {
 	if err := api.serve(c.server, r); err != nil {
 		return fmt.Errorf("%s v%d: %w", r.key.Name(), r.version, err)
 	}
+	c.served = c.served || r.key != kmsg.ApiVersions
 	return nil
 }
 

@@ -17,3 +17,5 @@ func (s *Server) Sabotage(key kmsg.Key) {
 
 // ServeConn serves one connection to its end.
 func (s *Server) ServeConn(nc net.Conn) { newConn(s, nc, 0, address{"localhost", 9092}).serve() }
+
+func init() { joinPatience = 0 }

@@ -52,7 +52,8 @@ func listOffset(t *broker.Topic, want kmsg.ListOffsetsRequestTopicPartition, ver
 	if err != nil {
 		return err
 	}
-	offset, timestamp := int64(-1), int64(-1)
+	var offset int64
+	timestamp := int64(-1)
 	switch want.Timestamp {
 	case latestOffset:
 		offset = p.HighWatermark()

@@ -28,7 +28,10 @@ type Standing struct {
 }
 
 // joinPatience is how long a request for metadata waits for a node that has just started.
-const joinPatience, joinPoll = 2 * time.Second, 25 * time.Millisecond
+// Tests lower it.
+var joinPatience = 2 * time.Second
+
+const joinPoll = 25 * time.Millisecond
 
 // standing waits a moment for the node to join. One that has not must say nothing of
 // topics, or clients would take them for deleted; a closed connection sends them to another node.

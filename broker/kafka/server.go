@@ -185,7 +185,7 @@ func (s *Server) Close() {
 
 	grace := time.AfterFunc(shutdownGrace, func() {
 		s.abort()
-		s.eachConn(func(c *conn) { c.socket.cut(errStopping) })
+		s.eachConn(func(c *conn) { _ = c.socket.cut(errStopping) })
 	})
 	s.running.Wait()
 	grace.Stop()

@@ -157,6 +157,18 @@ func (s *socket) awaitHangUp() {
 	_, _ = io.Copy(io.Discard, s.Conn)
 }
 
+// resetOnClose makes the close a reset. franz-go retries that, whereas it takes an orderly end
+// before its first response for missing SASL, and fails the records that it has buffered.
+func (s *socket) resetOnClose() {
+	nc := s.Conn
+	if s.under != nil {
+		nc = s.under.Conn
+	}
+	if tcp, ok := nc.(*net.TCPConn); ok {
+		_ = tcp.SetLinger(0)
+	}
+}
+
 // cut closes the connection and returns the first cause given for doing so.
 func (s *socket) cut(cause error) error {
 	s.mu.Lock()
