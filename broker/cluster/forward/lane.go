@@ -149,8 +149,13 @@ func (l *lane) next() *chunk {
 
 // deliver sends c until it is stored, or never can be.
 func (l *lane) deliver(c *chunk) error {
+	var last *try
 	for pause := minPause; ; pause = min(2*pause, maxPause) {
 		t, request := l.beginTry(c)
+		if last != nil && (t.leader != last.leader || t.epoch != last.epoch) {
+			pause = minPause // a new leader refuses only for a moment
+		}
+		last = t
 		err := errNoLeader
 		if t.leader >= 0 {
 			err = l.f.send(t.ctx, t.leader, request)
