@@ -32,9 +32,9 @@ running gateway.`,
 			for _, warning := range warnings(config) {
 				cmd.PrintErrln("warning:", warning)
 			}
-			_, err = fmt.Fprintf(cmd.OutOrStdout(), "The configuration is valid: %s, %s, %s, %s.\n",
+			_, err = fmt.Fprintf(cmd.OutOrStdout(), "The configuration is valid: %s, %s, %s, %s.%s\n",
 				counted(len(config.Topics), "topic"), counted(len(config.Routes), "route"),
-				counted(len(config.MQTT.Sources), "source"), counted(len(config.Mirrors), "mirror"))
+				counted(len(config.MQTT.Sources), "source"), counted(len(config.Mirrors), "mirror"), clusterPlace(config))
 			return err
 		},
 	}

@@ -106,6 +106,19 @@ func clusterWarnings(config *configs.Config) (warnings []string) {
 	return warnings
 }
 
+// clusterPlace is a sentence for ferry check, since a file that is copied to each node easily keeps the wrong node.id.
+func clusterPlace(config *configs.Config) string {
+	own, listed := config.Cluster.Node(config.Node.ID)
+	if !listed {
+		return ""
+	}
+	kind := "gateway"
+	if own.Witness {
+		kind = "witness"
+	}
+	return fmt.Sprintf(" This is the %s with id %d, at %s, in a cluster of %s.", kind, own.ID, own.Address, counted(len(config.Cluster.Nodes), "node"))
+}
+
 // startCluster does not wait for the other nodes.
 func (g *gateway) startCluster(context.Context) error {
 	if g.cluster == nil {

@@ -42,6 +42,7 @@ func TestOtherNodesAreToldAnAddressThatClientsCanReach(t *testing.T) {
 	}
 	expectText(t, fmt.Sprint(clusterWarnings(apart)), "listens only on loopback")
 	expectText(t, fmt.Sprint(clusterWarnings(together)), "add a third as a witness")
+	expectText(t, clusterPlace(apart), "the gateway with id 1, at gw-a:9100, in a cluster of 3 nodes")
 	if got := clusterWarnings(configs.Default()); len(got) > 0 {
 		t.Errorf("a single node is warned: %q", got)
 	}
