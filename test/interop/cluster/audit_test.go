@@ -4,6 +4,7 @@ package cluster
 
 import (
 	"bytes"
+	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -55,13 +56,24 @@ func audit(streams []*stream, log []*kgo.Record) (v verdict, examples []string) 
 		st.newest = max(st.newest, n)
 	}
 	for _, st := range streams {
-		for n, stored := range tallies[st.key].stored {
-			if stored == 0 {
+		stored, kept := tallies[st.key].stored, 0
+		switch st.topic {
+		case recent:
+			kept = max(0, slices.Index(stored, 1))
+		case latest:
+			kept = max(0, len(stored)-1)
+		}
+		for n := kept; n < len(stored); n++ {
+			if stored[n] == 0 {
 				count(&v.lost, "lost: %s %d", st.key, n)
 			}
 		}
 	}
 	return v, examples
+}
+
+func streamsOf(streams []*stream, topics []string) []*stream {
+	return slices.DeleteFunc(slices.Clone(streams), func(st *stream) bool { return !slices.Contains(topics, st.topic) })
 }
 
 func readLog(t *testing.T, addr string) (log []*kgo.Record) {
@@ -83,7 +95,7 @@ func checkLog(t *testing.T, where string, streams []*stream, log []*kgo.Record) 
 func checkMirrored(t *testing.T, streams []*stream, local, upstream []*kgo.Record) {
 	t.Helper()
 	var unplaced []*stream // offsets are not mirrored
-	for _, st := range streams {
+	for _, st := range streamsOf(streams, topics) {
 		unplaced = append(unplaced, &stream{topic: st.topic, key: st.key, copies: st.copies})
 	}
 	checkLog(t, "upstream", unplaced, upstream)
@@ -135,14 +147,15 @@ func differ(a, b [][]byte) string {
 }
 
 // checkReplicas stops the site, and compares offset, time, key, value and headers of every record in its folders.
-func checkReplicas(t *testing.T, s *site.Site, records int) {
+func checkReplicas(t *testing.T, s *site.Site, streams []*stream, records int) {
 	t.Helper()
 	for _, n := range s.Nodes {
 		n.Stop()
 	}
+	checkThinned(t, s, streamsOf(streams, thinned))
 	var first [][]byte
 	for i, n := range s.Gateways() {
-		lines := export(t, n.DataDir)
+		lines := export(t, n.DataDir, topics)
 		if len(lines) != records {
 			t.Errorf("node %d has %d records, and clients read %d", n.ID, len(lines), records)
 		}
@@ -154,13 +167,36 @@ func checkReplicas(t *testing.T, s *site.Site, records int) {
 	}
 }
 
-func export(t *testing.T, dir string) [][]byte {
+// checkThinned audits each replica by itself, since each removes records in its own time. What two of them have must be the same.
+func checkThinned(t *testing.T, s *site.Site, streams []*stream) {
+	t.Helper()
+	seen := map[place][]byte{}
+	for _, n := range s.Gateways() {
+		var log []*kgo.Record
+		for _, line := range export(t, n.DataDir, thinned) {
+			var fields struct {
+				Topic, Key, Value string
+				Offset            int64
+			}
+			must(t, json.Unmarshal(line, &fields))
+			r := &kgo.Record{Topic: fields.Topic, Offset: fields.Offset, Key: []byte(fields.Key), Value: []byte(fields.Value)}
+			if other, ok := seen[placeOf(r)]; ok && !bytes.Equal(other, line) {
+				t.Fatalf("node %d has\n%sand another\n%s", n.ID, line, other)
+			}
+			seen[placeOf(r)], log = line, append(log, r)
+		}
+		checkLog(t, fmt.Sprint("thinned on node ", n.ID), streams, log)
+	}
+}
+
+// export returns a line for each record of some topics, or of all.
+func export(t *testing.T, dir string, topics []string) [][]byte {
 	t.Helper()
 	folder, err := inspect.Open(dir)
 	must(t, err)
 	defer folder.Close()
 	var out bytes.Buffer
-	report, err := folder.Export(t.Context(), &out, nil)
+	report, err := folder.Export(t.Context(), &out, topics)
 	must(t, err)
 	if !report.Whole() {
 		t.Errorf("%s is damaged: %+v", dir, report)
@@ -202,10 +238,12 @@ func TestAuditFindsEachKindOfFault(t *testing.T) {
 		{&stream{copies: []int{1, 2, 1}}, []int{0, 2, 1}, verdict{reordered: 1}},
 		{&stream{copies: []int{1}}, []int{0, 1}, verdict{foreign: 1}},
 		{&stream{copies: []int{1}, places: []place{{offset: 7}}}, []int{0}, verdict{moved: 1}},
+		{&stream{topic: recent, copies: []int{1, 1, 1, 1}}, []int{1, 3}, verdict{lost: 1}},
+		{&stream{topic: latest, copies: []int{1, 1, 1, 1}}, []int{1}, verdict{lost: 1}},
 	} {
 		var log []*kgo.Record
 		for offset, n := range c.log {
-			log = append(log, &kgo.Record{Value: payload(n), Offset: int64(offset)})
+			log = append(log, &kgo.Record{Topic: c.stream.topic, Value: payload(n), Offset: int64(offset)})
 		}
 		if got, examples := audit([]*stream{c.stream}, log); got != c.want || (len(examples) == 0) != (got == verdict{}) {
 			t.Errorf("%v for copies %v: got %+v and %q, want %+v", c.log, c.stream.copies, got, examples, c.want)

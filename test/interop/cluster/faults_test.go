@@ -110,7 +110,7 @@ func (s *storm) wipe(n *site.Node) bool {
 	n.Kill()
 	spare := false
 	for _, other := range s.Others(n) {
-		partitions, err := other.Partitions(topics...)
+		partitions, err := other.Partitions(allTopics...)
 		spare = spare || err != nil || slices.ContainsFunc(partitions, func(p kadm.PartitionDetail) bool {
 			return slices.Equal(p.ISR, []int32{n.ID})
 		})

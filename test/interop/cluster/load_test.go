@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -23,14 +24,27 @@ const (
 	orders   = "orders"
 	readings = "readings"
 	events   = "events"
+	// Retention and compaction thin these two out, so they are neither mirrored nor read by the group.
+	recent = "recent"
+	latest = "latest"
 )
 
-var topics = []string{events, orders, readings}
+var (
+	topics    = []string{events, orders, readings}
+	thinned   = []string{latest, recent}
+	allTopics = slices.Concat(topics, thinned)
+)
 
 const loadConfig = `
 topic_defaults: {partitions: 3, segment_bytes: 64KiB}
-topics: [{name: orders}, {name: readings}, {name: events}]
+topics:
+  - {name: orders}
+  - {name: readings}
+  - {name: events}
+  - {name: recent, partitions: 1, retention_bytes: 256KiB}
+  - {name: latest, partitions: 1, cleanup: compact, segment_bytes: 16KiB}
 routes:
+  - {match: "recent/{device}", topic: recent, key: "{device}", guid: "{json.n}"}
   - {match: "readings/{device}", topic: readings, key: "{device}", guid: "{json.n}"}
   - {match: "events/{device}", topic: events, key: "{device}"}
 `
@@ -84,7 +98,7 @@ func startLoad(t *testing.T, s *site.Site, seed uint64) *load {
 	for _, kind := range []struct {
 		topic string
 		count int
-	}{{orders, 8}, {readings, 8}, {events, 4}} {
+	}{{orders, 8}, {readings, 8}, {events, 4}, {recent, 2}, {latest, 2}} {
 		for i := range kind.count {
 			st := &stream{topic: kind.topic, key: fmt.Sprint(kind.topic, "-", i)}
 			l.streams = append(l.streams, st)
@@ -92,7 +106,7 @@ func startLoad(t *testing.T, s *site.Site, seed uint64) *load {
 			l.senders.Add(1)
 			l.running.Go(func() {
 				defer l.senders.Add(-1)
-				if st.topic == orders {
+				if st.topic == orders || st.topic == latest {
 					l.produce(t.Context(), producer, st, random)
 				} else {
 					l.publish(t.Context(), addrs, st, random)

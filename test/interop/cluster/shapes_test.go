@@ -33,8 +33,8 @@ func TestEitherGatewayGoesOnWithTheWitness(t *testing.T) {
 	}
 	log := settle(t, s, load)
 	readers.finish(s, log)
-	checkReplicas(t, s, len(log))
-	if records := export(t, s.Node(3).DataDir); len(records) > 0 {
+	checkReplicas(t, s, load.streams, len(log))
+	if records := export(t, s.Node(3).DataDir, nil); len(records) > 0 {
 		t.Errorf("the witness has %d records", len(records))
 	}
 }
@@ -65,7 +65,7 @@ func TestASingleNodeBecomesTheFirstMember(t *testing.T) {
 		n.Start()
 	}
 	s.AwaitWhole()
-	first.AwaitPartitions("three replicas", func(p kadm.PartitionDetail) bool { return p.Replicas[0] == first.ID && len(p.ISR) == 3 }, topics...)
+	first.AwaitPartitions("three replicas", func(p kadm.PartitionDetail) bool { return p.Replicas[0] == first.ID && len(p.ISR) == 3 }, allTopics...)
 	load.awaitProgress()
 	first.Kill()
 	first.Wipe()
@@ -74,8 +74,8 @@ func TestASingleNodeBecomesTheFirstMember(t *testing.T) {
 
 	log := settle(t, s, load)
 	readers.finish(s, log)
-	checkMirrored(t, load.streams, log, readLog(t, upstream.addr))
-	checkReplicas(t, s, len(log))
+	checkMirrored(t, load.streams, log, upstream.records(t, s))
+	checkReplicas(t, s, load.streams, len(log))
 }
 
 var describedPartition = regexp.MustCompile(`Partition: (\d+)\s+Leader: (\S+)\s+Replicas: (\S+)\s+Isr: (\S+)`)

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -63,7 +64,16 @@ kafka: {listen: ["tcp://%s", {url: "tcp://%s", advertise: %q}]}`, c.addr, proxie
 }
 
 func (c centre) mirror() string {
-	return fmt.Sprintf("{name: central, brokers: [%q], linger: 100ms, max_backoff: 200ms}", c.link.Addr())
+	return fmt.Sprintf("{name: central, brokers: [%q], topics: [%s], linger: 100ms, max_backoff: 200ms}",
+		c.link.Addr(), strings.Join(topics, ", "))
+}
+
+// records returns what upstream has once nothing is owed to it.
+func (c centre) records(t *testing.T, s *site.Site) []*kgo.Record {
+	t.Helper()
+	s.AwaitPreferred(topics...)
+	drain(t, s)
+	return readLog(t, c.addr)
 }
 
 // nodeStatus is the part of /api/status that the tests read.
@@ -108,10 +118,10 @@ func awaitRecovery(t *testing.T, s *site.Site, l *load) time.Duration {
 func settle(t *testing.T, s *site.Site, l *load) []*kgo.Record {
 	t.Helper()
 	t.Logf("%d records were acknowledged", l.stop())
-	s.AwaitPreferred(topics...)
+	s.AwaitPreferred(allTopics...)
 	drain(t, s)
 	log := readLog(t, s.Node(1).KafkaAddr)
-	checkLog(t, "the site", l.streams, log)
+	checkLog(t, "the site", streamsOf(l.streams, topics), log)
 	return log
 }
 
@@ -127,7 +137,7 @@ func TestStorm(t *testing.T) {
 	// Under steady ingest only a backlog is packed, so a second mirror never gets through.
 	s := site.Start(t, site.Options{Config: loadConfig + fmt.Sprintf(`
 dedup: {window: 50000}
-mirrors: [%s, {name: unreachable, brokers: [%q]}]`, upstream.mirror(), nowhere.Addr())})
+mirrors: [%s, {name: unreachable, brokers: [%q], topics: [readings, events]}]`, upstream.mirror(), nowhere.Addr())})
 	load, readers := startLoad(t, s, seed), startGroup(t, s)
 	weather := &storm{Site: s, uplink: upstream.link, random: rand.New(rand.NewPCG(seed, 0))}
 
@@ -155,13 +165,19 @@ mirrors: [%s, {name: unreachable, brokers: [%q]}]`, upstream.mirror(), nowhere.A
 	log := settle(t, s, load)
 	readers.finish(s, log)
 	t.Logf("the group: %d commits, %d checks of them, %d offsets went back", readers.commits, readers.fetches, readers.wentBack)
-	checkMirrored(t, load.streams, log, readLog(t, upstream.addr))
-	checkReplicas(t, s, len(log))
+	checkMirrored(t, load.streams, log, upstream.records(t, s))
+	checkReplicas(t, s, load.streams, len(log))
 	for _, n := range s.Nodes {
-		packed := packedSegments(t, n.DataDir)
-		t.Logf("node %d: %d packed segments, peak RSS %.1f MiB", n.ID, packed, float64(n.PeakRSS())/(1<<20))
-		if long && packed == 0 {
-			t.Errorf("node %d packed nothing, so the run proves less than it should", n.ID)
+		packed, removed := packedSegments(t, n.DataDir), map[string]int{}
+		for _, st := range streamsOf(load.streams, thinned) {
+			removed[st.topic] += len(st.copies)
+		}
+		for _, topic := range thinned {
+			removed[topic] -= len(export(t, n.DataDir, []string{topic}))
+		}
+		t.Logf("node %d: %d packed segments, removed %v, peak RSS %.1f MiB", n.ID, packed, removed, float64(n.PeakRSS())/(1<<20))
+		if long && min(packed, removed[recent], removed[latest]) == 0 {
+			t.Errorf("node %d has not packed, trimmed and compacted, so the run proves less than it should", n.ID)
 		}
 	}
 }
