@@ -119,6 +119,14 @@ func timeFailover(b *testing.B, s *site.Site, victim *site.Node, fail func(*site
 	return waits
 }
 
+// cpuTime is that of all nodes together.
+func cpuTime(b *testing.B, s *site.Site) (spent time.Duration) {
+	for _, n := range s.Nodes {
+		spent += load.CPUTime(b, n.Pid())
+	}
+	return spent
+}
+
 func startMirrored(b *testing.B, options site.Options) *site.Site {
 	central := gateway.Start(b, "topics: [{name: telemetry}, {name: orders}]")
 	options.Direct, options.Config = true, fmt.Sprintf(`
@@ -132,7 +140,7 @@ mirrors: [{name: central, brokers: [%q]}]`, central.KafkaAddr)
 // BenchmarkMemory has 200 devices publish to each node in turn, as fast as they can with 20
 // messages in flight each. A producer, a group and a mirror run throughout. Then a node is wiped, and copies it all.
 func BenchmarkMemory(b *testing.B) {
-	const each = 10 * time.Second
+	const each = 500 // so that the window of GUIDs fills
 	s := startMirrored(b, site.Options{})
 	all, err := readings.Load()
 	must(b, err)
@@ -164,13 +172,14 @@ func BenchmarkMemory(b *testing.B) {
 	published, began := 0, time.Now()
 	for _, n := range s.Nodes {
 		fleet := load.Connect(b, n.MQTTAddr, load.Shape{Connections: 200})
-		published += fleet.For(each, 20)
+		published += fleet.Each(each, 20)
 		fleet.Close()
 	}
 	cancel()
 	clients.Wait()
 	b.ReportMetric(float64(published)/time.Since(began).Seconds(), "mqtt-acks/s")
 	b.ReportMetric(float64(produced)/time.Since(began).Seconds(), "kafka-acks/s")
+	b.ReportMetric(float64(cpuTime(b, s).Microseconds())/float64(published+produced), "cpu-µs/record")
 
 	s.AwaitWhole()
 	wiped := s.Node(3)
@@ -223,16 +232,10 @@ func BenchmarkIdle(b *testing.B) {
 		}
 		return nil
 	})
-	cpu := func() (spent time.Duration) {
-		for _, n := range s.Nodes {
-			spent += load.CPUTime(b, n.Pid())
-		}
-		return spent
-	}
-	spent := cpu()
+	spent := cpuTime(b, s)
 	time.Sleep(span)
 	b.ReportMetric(float64(written()-before), "device-B/2min")
-	b.ReportMetric(100*(cpu()-spent).Seconds()/span.Seconds()/float64(len(s.Nodes)), "cpu-%/node")
+	b.ReportMetric(100*(cpuTime(b, s)-spent).Seconds()/span.Seconds()/float64(len(s.Nodes)), "cpu-%/node")
 	resident := 0.0
 	for _, n := range s.Nodes {
 		resident = max(resident, load.ResidentMiB(b, n.Pid()))
