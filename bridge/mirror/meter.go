@@ -79,8 +79,8 @@ func (m *meter) turnDay() (left time.Duration) {
 	if now < m.dayStart { // a crash forgot the last moments of uptime
 		m.dayStart = now
 	}
-	if days := (now - m.dayStart) / day; days > 0 {
-		m.dayStart += days * day
+	if passed := (now - m.dayStart).Truncate(day); passed > 0 {
+		m.dayStart += passed
 		m.spent, m.stored = 0, 0
 	}
 	return m.dayStart + day - now
