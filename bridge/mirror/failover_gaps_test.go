@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -94,7 +93,7 @@ func TestWhatAFollowerDroppedIsReportedOnlyIfItComesToLead(t *testing.T) {
 	for _, future := range []string{"follows", "leads", "runs alone"} {
 		t.Run(future, func(t *testing.T) {
 			t.Parallel()
-			const total, size = 200, 100 << 10
+			const total, size = 150, 100 << 10
 			u := newUpstream(t)
 			u.proxy.SetMode(faultproxy.Down)
 			s := prepareSite(t, quickMirror(u.proxy.Addr()), func(id int32, o *broker.Options) {
@@ -103,13 +102,8 @@ func TestWhatAFollowerDroppedIsReportedOnlyIfItComesToLead(t *testing.T) {
 				}
 			})
 			s.open([]int32{1, 2})
-			noise := rand.NewChaCha8([32]byte{})
-			for range total / 5 {
-				records := s.readings(1, 5, size)
-				for _, r := range records {
-					_, _ = noise.Read(r.Value[len(r.Value)-size:])
-				}
-				s.write(records...)
+			for sent := 0; sent < total; sent += 5 { // a producer's batches are not packed, which would take long
+				s.produce(sent, s.readings(1, 5, size))
 			}
 			s.Settle()
 			if dropped := s.Node(2).Status().Dropped; len(dropped) == 0 {

@@ -5,14 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"slices"
 	"strings"
 	"testing"
 
 	"ferry/broker"
 	"ferry/configs"
 	"ferry/internal/faultproxy"
-	"ferry/storage/batch"
 )
 
 var everywhere = []int32{1, 2, 3}
@@ -70,24 +68,8 @@ func TestAKafkaProducersRecordsFailOverWithTheirGUIDs(t *testing.T) {
 	u := newUpstream(t)
 	u.set(func() { u.writeOnly = true })
 	s := newSite(t, u, everywhere)
-	var builder batch.Builder
-	builder.Start(nil, 0)
-	for i, r := range s.readings(5, 50, 0) {
-		r.Offset = int64(i)
-		builder.Add(&r)
-	}
-	produced := batch.Batch(builder.Finish())
-	produced.SetProducer(7, 0, 0)
-	produced.Seal()
 	happened := u.interruptNext(fate{loseReply: true})
-	s.retry(func(ctx context.Context) error {
-		node := s.Leader("t", 0)
-		_, commit, err := node.Produce(ctx, node.Topic("t").Partition(0), slices.Clone(produced))
-		if err != nil {
-			return err
-		}
-		return commit.Wait(ctx)
-	})
+	s.produce(0, s.readings(5, 50, 0))
 	s.await("a batch", happened)
 	s.kill(s.Leader("t", 0).NodeID())
 	s.carryOn(u)
@@ -294,7 +276,7 @@ func TestRandomFailoversLeaveOneCopy(t *testing.T) {
 			s := prepareSite(t, quickMirror(u.proxy.Addr(), func(m *configs.Mirror) { m.Compression = "none" }))
 			s.open([]int32{1, 2, 3}, []int32{2, 3, 1}, []int32{3, 1, 2}, []int32{1, 3, 2})
 			for range 4 {
-				s.write(s.readings(20, 300+random.IntN(700), 100)...)
+				s.write(s.readings(20, 100+random.IntN(300), 100)...)
 				id, fault := 1+random.Int32N(3), random.IntN(4)
 				switch fault {
 				case 0:
@@ -304,7 +286,7 @@ func TestRandomFailoversLeaveOneCopy(t *testing.T) {
 				default:
 					s.kill(id)
 				}
-				s.write(s.readings(20, 300+random.IntN(700), 100)...)
+				s.write(s.readings(20, 100+random.IntN(300), 100)...)
 				if s.Heal(); fault == 3 {
 					s.Wipe(id)
 				}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
 	"testing"
 	"time"
 
@@ -27,6 +28,7 @@ type site struct {
 
 // prepareSite returns a site of which no node runs yet.
 func prepareSite(t *testing.T, config configs.Mirror, options ...func(id int32, o *broker.Options)) *site {
+	config.MaxBackoff = 200 * time.Millisecond // three nodes at a dead link would keep a processor busy
 	s := &site{t: t, config: config, sets: map[int32]*Set{}, sent: map[string]int{}}
 	s.Cluster = clustertest.Prepare(t, clustertest.Options{Broker: func(id int32, o *broker.Options) {
 		o.Mirrors, o.ClusterName = Holds([]configs.Mirror{config}), "plant-3"
@@ -112,6 +114,29 @@ func (s *site) write(records ...batch.Record) {
 			return err
 		}
 		commit.Hurry(len(msgs))
+		return commit.Wait(ctx)
+	})
+}
+
+// produce stores records in t-0 as an idempotent Kafka producer does.
+func (s *site) produce(sequence int, records []batch.Record) {
+	s.t.Helper()
+	var builder batch.Builder
+	builder.Start(nil, 0)
+	for i, r := range records {
+		r.Offset = int64(i)
+		builder.Add(&r)
+	}
+	produced := batch.Batch(builder.Finish())
+	produced.SetProducer(7, 0, int32(sequence))
+	produced.Seal()
+	s.retry(func(ctx context.Context) error {
+		node := s.Leader("t", 0)
+		_, commit, err := node.Produce(ctx, node.Topic("t").Partition(0), slices.Clone(produced))
+		if err != nil {
+			return err
+		}
+		commit.Hurry(1)
 		return commit.Wait(ctx)
 	})
 }
