@@ -73,15 +73,18 @@ func (p *Partition) Replicate(ctx context.Context, epoch int32, x Extract) (*Com
 
 func (p *Partition) appendReplicas(ctx context.Context, epoch int32, x Extract, batches []batch.Batch) (*Commit, error) {
 	b := p.topic.broker
-	var keys []dedup.Key
+	var older, newest []dedup.Key
 	size, claim := 0, storage.Ingest
 	if ownTopic(p.topic.name) {
 		claim = storage.Reserved
 	}
 	for _, stored := range batches {
-		// A follower that is far behind would only push newer GUIDs out of the window.
-		if size += len(stored); x.End-stored.NextOffset() < int64(b.opts.DedupWindow) {
-			keys = p.appendKeys(keys, stored)
+		size += len(stored)
+		// An in-sync follower gets only what lies beyond the high watermark.
+		if behind := x.HighWatermark - stored.NextOffset(); behind <= 0 || behind < b.windowShare() {
+			newest = p.appendKeys(newest, stored)
+		} else if behind < int64(b.opts.DedupWindow) {
+			older = p.appendKeys(older, stored)
 		}
 	}
 	return b.update(ctx, size+storage.BatchOverhead, claim, func(tx *storage.Tx) error {
@@ -95,12 +98,38 @@ func (p *Partition) appendReplicas(ctx context.Context, epoch int32, x Extract, 
 			tx.AppendReplica(p.log, stored)
 			tx.Put(b.producers.record(p, stored)...)
 		}
-		for _, key := range keys {
+		b.guids.addBacklog(older, b.opts.DedupWindow/2)
+		for _, key := range newest {
 			b.guids.window.Add(key)
 		}
 		p.follow(min(x.HighWatermark, tx.End(p.log)))
 		return nil
 	})
+}
+
+// windowShare is how many of each partition's newest GUIDs a follower that
+// catches up is sure to learn. The shares take a quarter of the window.
+func (b *Broker) windowShare() int64 {
+	partitions := 1
+	for _, t := range b.Topics() {
+		partitions += len(t.Partitions())
+	}
+	return int64(b.opts.DedupWindow / 4 / partitions)
+}
+
+// addBacklog adds older keys, up to a limit that only other keys restore. A long
+// backlog would otherwise push out the newest of the partitions that have caught up.
+func (g *guids) addBacklog(keys []dedup.Key, limit int) {
+	if len(keys) == 0 {
+		return
+	}
+	if g.window.Added()-g.backlogAt >= uint64(limit) {
+		g.backlog = 0
+	}
+	for _, key := range keys[max(0, len(keys)-(limit-g.backlog)):] {
+		g.window.Add(key)
+		g.backlog, g.backlogAt = g.backlog+1, g.window.Added()
+	}
 }
 
 // follow needs the update lock.

@@ -103,7 +103,7 @@ func (ps *producers) check(p *Partition, b batch.Batch) (offset int64, repeat bo
 			return sent.offset, true, nil
 		}
 	}
-	if p.replica != nil && pr.count == 0 && first < pr.next {
+	if p.replica != nil && first < pr.next && (pr.count == 0 || first >= advance(pr.recent[0].first, pr.recent[0].count)) {
 		return 0, false, nil // the batch that expect saw had overtaken this one, which went to another leader
 	}
 	if first != pr.next && (!pr.incomplete || first < pr.next) {

@@ -31,6 +31,9 @@ type guids struct {
 	unsure []dedup.Key
 	// removed holds the keys that truncations took out since the last snapshot.
 	removed []dedup.Key
+	// backlog counts the keys that addBacklog has taken, the last when the window's count was backlogAt.
+	backlog   int
+	backlogAt uint64
 
 	// The checkpoint's alone.
 	archive       *dedup.Archive
