@@ -86,6 +86,9 @@ func advance(sequence, by int32) int32 { return (sequence + by) & math.MaxInt32 
 func (ps *producers) check(p *Partition, b batch.Batch) (offset int64, repeat bool, err error) {
 	pr := ps.table[producerKey{p, b.ProducerID()}]
 	first, epoch := b.BaseSequence(), b.ProducerEpoch()
+	if pr != nil && pr.end == onlyExpected && ps.knowsAll(p) {
+		pr = nil
+	}
 	switch {
 	case pr == nil && first != 0 && b.ProducerID() >= 0 && ps.knowsAll(p):
 		return 0, false, fmt.Errorf("%w: got %d, expected 0", ErrOutOfOrderSequence, first)
@@ -119,11 +122,18 @@ func (ps *producers) knowsAll(p *Partition) bool {
 	return p.replica != nil && p.LeaderEpoch() > firstEpoch && p.notes.MissedTo == 0 && !ps.evicted && len(ps.table) < ps.limit
 }
 
+// onlyExpected is the end of a producer of which a replica has seen nothing but a refused batch.
+const onlyExpected = -1
+
 // expect notes the refused batch of a producer whose next sequence number is
 // not known, so that the ones pipelined behind it cannot overtake its retry.
 func (ps *producers) expect(p *Partition, b batch.Batch) {
 	if key := (producerKey{p, b.ProducerID()}); key.id >= 0 && ps.unsure(key) {
+		unknown := ps.table[key] == nil
 		pr := ps.use(key)
+		if unknown && p.replica != nil {
+			pr.end = onlyExpected
+		}
 		if pr.epoch != b.ProducerEpoch() {
 			pr.count = 0
 		}

@@ -113,7 +113,7 @@ func (b *Broker) loadSnapshot() error {
 		}
 	}
 	if b.Clustered() {
-		b.producers.doubt(func(pr *producer) bool { return pr.end < pr.key.partition.notes.MissedTo })
+		b.producers.doubt(func(pr *producer) bool { return max(pr.end, 0) < pr.key.partition.notes.MissedTo })
 	} else if b.opts.SyncInterval > 0 { // acknowledged batches may be gone, and will not be sent again
 		b.producers.doubt(func(*producer) bool { return true })
 	}

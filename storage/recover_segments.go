@@ -146,15 +146,17 @@ func (ld *logLoader) finish() error {
 	return nil
 }
 
-// dropUnusedTail removes segments that were begun for records that never became durable.
+// dropUnusedTail removes segments that were begun for records that never became
+// durable. Even a log's only one must go: a replica would seem to have the offsets before it.
 func (ld *logLoader) dropUnusedTail() error {
-	for len(ld.segments) > 1 {
+	for len(ld.segments) > 0 {
 		last := ld.segments[len(ld.segments)-1]
 		if _, known := ld.entries[last.base]; known || ld.files[last.base].size > 0 {
 			break
 		}
 		unsure := ld.store.recovery.stateMissing || ld.store.recovery.JournalDamaged
-		if unsure && len(ld.entries) == 0 && len(ld.journalled) == 0 && ld.files[ld.segments[len(ld.segments)-2].base].size == 0 {
+		before := len(ld.segments) - 2
+		if unsure && len(ld.entries) == 0 && len(ld.journalled) == 0 && (before < 0 || ld.files[ld.segments[before].base].size == 0) {
 			break // nothing else says how far the offsets had come
 		}
 		if err := ld.discard(last.base); err != nil {
