@@ -89,7 +89,8 @@ func (c *Coordinator) settings(opts Options) settings {
 		initialDelay:   opts.InitialRebalanceDelay,
 		maxRecordBytes: c.state.MaxWrite() / 2,
 		newID:          newUUID,
-		overdrawn:      c.broker.State().Overdrawn,
+		overdrawn:      c.state.Overdrawn,
+		strict:         c.broker.Clustered(),
 		refused: func(group, limit string) {
 			if mayWarn() {
 				c.log.Warn("refused a consumer group's request at a limit; delete unused groups, or raise memory_limit or the setting named",
@@ -131,7 +132,6 @@ func (c *Coordinator) step(fn func(*machine)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m := c.machine
-	m.full = c.broker.Clustered() && c.state.Overdrawn()
 	m.advance(c.now())
 	fn(m)
 	m.advance(m.now)

@@ -198,7 +198,10 @@ func TestOffsetsStayWithinMaxBytes(t *testing.T) {
 		if n*len(offsets)*maxOffsetMetadata > maxBytes {
 			t.Fatal("offsets took more than max_bytes")
 		}
-		err = c.Commit(t.Context(), CommitRequest{Group: fmt.Sprint(n), Generation: -1, Offsets: offsets}, nil)[99]
+		eventually(t, "the commit is answered in time", func() bool { // a client retries that error too
+			err = c.Commit(t.Context(), CommitRequest{Group: fmt.Sprint(n), Generation: -1, Offsets: offsets}, nil)[99]
+			return !errors.Is(err, kerr.CoordinatorNotAvailable)
+		})
 	}
 	check(t, err, kerr.InvalidCommitOffsetSize)
 	check(t, commitAt(t.Context(), c, "0", 7), nil)

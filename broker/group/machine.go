@@ -13,7 +13,8 @@ type settings struct {
 	initialDelay   time.Duration
 	maxRecordBytes int
 	newID          func() string
-	overdrawn      func() bool // storage.max_bytes has no room for more state
+	overdrawn      func() bool // storage.max_bytes, or a cluster's shared state, has no room for more
+	strict         bool        // an overdrawn store refuses all growth, as a cluster's does
 	// refused and rebalancing are told of events worth a line in the log.
 	refused     func(group, limit string)
 	rebalancing func(group, member, reason string)
@@ -28,7 +29,6 @@ type machine struct {
 	wake    time.Duration // nothing is due before this
 	groups  map[string]*group
 	held    tally
-	full    bool              // the store takes no more keys
 	unsaved map[string][]byte // the newest value of each changed key; nil deletes it
 }
 
@@ -52,10 +52,14 @@ func (m *machine) backlogged() bool {
 // always allowed, so that consumers can read a gateway that is over its budget.
 func (m *machine) outOfDisk(group string, growth int) bool {
 	stored := (m.held.groups+m.held.members+m.held.offsets)*entryBytes + m.held.memberBytes + m.held.offsetBytes
-	if growth <= 0 || stored+growth <= alwaysStoredBytes || !m.overdrawn() {
+	if growth <= 0 || !m.strict && stored+growth <= alwaysStoredBytes || !m.overdrawn() {
 		return false
 	}
-	m.refused(group, "storage.max_bytes")
+	limit := "storage.max_bytes"
+	if m.strict {
+		limit = "the cluster's shared state"
+	}
+	m.refused(group, limit)
 	return true
 }
 

@@ -115,7 +115,7 @@ func (m *machine) checkOffsetRoom(g *group, old *offset, o Offset) error {
 		growth -= len(old.Metadata)
 	case m.backlogged():
 		return kerr.CoordinatorNotAvailable
-	case m.held.offsets >= m.limits.offsets || m.full:
+	case m.held.offsets >= m.limits.offsets:
 		m.refused(g.id, "committed offsets")
 		return kerr.InvalidCommitOffsetSize
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"reflect"
 	"sync"
 	"syscall"
@@ -106,6 +107,11 @@ func TestMetadataNamesOnlyLeadersThatTheClientCanReach(t *testing.T) {
 	s.place(2, broker.NoNode, 6, 1)
 	same(t, "all up", s.layout(), "2=two:9092 3=three:9092 | 2@4 [2 3] [] error 0 | 3@5 [3] [] error 0 | -1@6 [1] [] error 5 ")
 	same(t, "brokers", len(s.expect(kt.At(1, kmsg.NewPtrDescribeClusterRequest()), nil).(*kmsg.DescribeClusterResponse).Brokers), 3)
+	second, err := net.Listen("tcp", "127.0.0.1:0")
+	same(t, "listening", errors.Join(err, s.Kafka.Serve(second, "")), nil)
+	others := kt.Dial(t, second.Addr().String()).Do(kt.Metadata("t")).(*kmsg.MetadataResponse).Brokers
+	same(t, "ports for the second listener", []int32{others[1].Port, others[2].Port}, []int32{9092, 19092})
+
 	s.change(func() { s.nodes[1].Endpoints, s.nodes[2].Alive = []string{"tls://two:9093"}, false })
 	same(t, "one down, one TLS only", s.layout(), "| -1@4 [2 3] [3] error 72 | -1@5 [3] [3] error 5 | -1@6 [1] [3] error 5 ")
 
