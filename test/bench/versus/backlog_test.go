@@ -12,7 +12,6 @@ import (
 	"ferry/internal/readings"
 	"ferry/test/bench/load"
 	"ferry/test/device"
-	"ferry/test/gateway"
 	"ferry/test/peers"
 )
 
@@ -47,11 +46,11 @@ func ferryBacklog(t testing.TB, waiting int) {
 	link.SetMode(faultproxy.Down)
 	centre := peers.FreeAddr(t)
 	link.SetTarget(centre)
-	g := gateway.Start(t, fmt.Sprintf("%smirrors: [{name: central, brokers: [%q], max_backoff: 100ms}]", roomy, link.Addr()))
+	g := startFerry(t, fmt.Sprintf("%smirrors: [{name: central, brokers: [%q], max_backoff: 100ms}]", roomy, link.Addr()))
 	filled, restarts, acked := fillAndKill(t, g, g.MQTTAddr, waiting)
 
 	direct := peers.FreeAddr(t)
-	gateway.Start(t, fmt.Sprintf("%skafka: {listen: ['tcp://%s', {url: 'tcp://%s', advertise: %q}]}", roomy, direct, centre, link.Addr()))
+	startFerry(t, fmt.Sprintf("%skafka: {listen: ['tcp://%s', {url: 'tcp://%s', advertise: %q}]}", roomy, direct, centre, link.Addr()))
 	var drained cost
 	drained.meter(t, g.Pid(), func() int {
 		link.SetMode(faultproxy.Pass)

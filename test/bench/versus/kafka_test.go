@@ -17,7 +17,6 @@ import (
 	kt "ferry/broker/kafka/kafkatest"
 	"ferry/internal/readings"
 	"ferry/test/bench/load"
-	"ferry/test/gateway"
 	"ferry/test/peers"
 )
 
@@ -38,7 +37,7 @@ type kafkaClient struct {
 
 func BenchmarkKafka(b *testing.B) {
 	clients := []kafkaClient{{"franz-go", produceWithClient, fetchWithClient}, {"prepared requests", produceRaw, fetchRaw}}
-	g := gateway.Start(b, roomy)
+	g := startFerry(b, roomy)
 	names, addrs, pids := []string{"Ferry"}, []string{g.KafkaAddr}, []int{g.Pid()}
 	if wanted("Kafka") {
 		// The JVM flags of Kafka's start script, and its default threads.

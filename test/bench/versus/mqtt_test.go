@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"ferry/test/bench/load"
-	"ferry/test/gateway"
 	"ferry/test/peers"
 )
 
@@ -68,13 +67,9 @@ func BenchmarkMQTT(b *testing.B) {
 func BenchmarkSlowSync(b *testing.B) {
 	const delay = 20 * time.Millisecond
 	slowed := contender{"Ferry", func(t testing.TB) server {
-		g := gateway.New(t, roomy)
-		g.Program = []string{
+		return ferryServer(t, startFerry(t, roomy,
 			peers.Program(t, "strace", "strace"), "--daemonize", "--follow-forks", "--seccomp-bpf", "--output=/dev/null", "--signal=none",
-			"--trace=fsync,fdatasync,msync", fmt.Sprint("--inject=fsync,fdatasync,msync:delay_exit=", delay.Microseconds()), gateway.Build(t),
-		}
-		g.Start()
-		return ferryServer(t, g)
+			"--trace=fsync,fdatasync,msync", fmt.Sprint("--inject=fsync,fdatasync,msync:delay_exit=", delay.Microseconds())))
 	}}
 	rate := race(b, fmt.Sprintf("Syncs slowed by %v, %v", delay, windowed), windowed, slowed)[0].rate
 	limit := float64(windowed.Connections*windowed.window) / delay.Seconds()

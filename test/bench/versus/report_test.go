@@ -78,6 +78,7 @@ func (c *cost) meter(t testing.TB, pid int, work func() int) {
 
 // compare prints each server's cost beside that of the first, which is Ferry.
 func compare(title string, names []string, costs []cost) {
+	chart(title, names, costs)
 	table(title, "", "A second", "Ferry's lead", "CPU µs each", "Peak RSS, MiB", "Generator, % of a core")
 	for i, c := range costs {
 		if len(c.rate) == 0 {

@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"ferry/test/bench/load"
-	"ferry/test/gateway"
 )
 
 // BenchmarkScale compares the cost of a message at a usual site with that at ten times the size.
@@ -33,7 +32,7 @@ func BenchmarkScale(b *testing.B) {
 			}
 			config := fmt.Sprintf("%stopics: [{name: telemetry, partitions: %d}]\nroutes: [%s{match: 'plant/{device}/#', topic: telemetry, key: '{device}'}]",
 				roomy, s.partitions, &routes)
-			who := contender{start: func(t testing.TB) server { return ferryServer(t, gateway.Start(t, config)) }}
+			who := contender{start: func(t testing.TB) server { return ferryServer(t, startFerry(t, config)) }}
 			costs[i].publish(b, who, traffic{load.Shape{Connections: s.connections, Topics: s.topics, Cycle: 256}, 16})
 		}
 	}

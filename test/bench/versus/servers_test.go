@@ -4,6 +4,7 @@
 package versus
 
 import (
+	"flag"
 	"os"
 	"slices"
 	"testing"
@@ -32,7 +33,7 @@ type contender struct {
 }
 
 var (
-	ferry     = contender{"Ferry", func(t testing.TB) server { return ferryServer(t, gateway.Start(t, roomy)) }}
+	ferry     = contender{"Ferry", func(t testing.TB) server { return ferryServer(t, startFerry(t, roomy)) }}
 	mosquitto = contender{"Mosquitto", func(t testing.TB) server {
 		m := peers.StartMosquitto(t, "persistence true\nmax_queued_messages 0\nset_tcp_nodelay true\nconnection_messages false")
 		return subscribed(t, m.Addr, m.Pid())
@@ -40,6 +41,23 @@ var (
 	nats       = contender{"NATS", func(t testing.TB) server { return natsServer(t, "") }}
 	natsSynced = contender{"NATS, sync always", func(t testing.TB) server { return natsServer(t, "sync_interval: always") }}
 )
+
+var ferryBinary = flag.String("ferry", "", "measure this binary in place of the one built from the tree")
+
+func program(t testing.TB) string {
+	if *ferryBinary != "" {
+		return *ferryBinary
+	}
+	return gateway.Build(t)
+}
+
+// startFerry runs a gateway, under another program if one is given.
+func startFerry(t testing.TB, config string, under ...string) *gateway.Gateway {
+	g := gateway.New(t, config)
+	g.Program = append(under, program(t))
+	g.Start()
+	return g
+}
 
 func ferryServer(t testing.TB, g *gateway.Gateway) server {
 	return server{g.MQTTAddr, g.Pid(), func(int) load.Tally { return load.ReadTopics(t, g.KafkaAddr) }}

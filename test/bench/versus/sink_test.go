@@ -31,11 +31,7 @@ var sink = contender{"Generator's limit", func(t testing.TB) server {
 	return server{addr: addr, pid: process.Pid()}
 }}
 
-func TestMain(m *testing.M) {
-	addr := os.Getenv(sinkVariable)
-	if addr == "" {
-		os.Exit(m.Run())
-	}
+func runSink(addr string) {
 	listener, err := net.Listen("tcp", addr)
 	for err == nil {
 		var conn net.Conn
