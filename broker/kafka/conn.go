@@ -40,6 +40,9 @@ type conn struct {
 	acks       ackQueue
 	// lease is the memory of the request being served.
 	lease lease
+	// ahead is nil unless the next Fetch has been foreseen. aheadPause counts those that will not be.
+	ahead      *readAhead
+	aheadPause int
 	// clientID is that of the latest request, and saves copying it each time.
 	clientID string
 	// served is set once a request other than ApiVersions has been.

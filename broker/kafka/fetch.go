@@ -44,6 +44,7 @@ type fetchPart struct {
 
 	err     error
 	records []byte // in the connection's lease
+	next    int64  // the offset after them
 	// more says that the limits left records behind.
 	more bool
 }
@@ -58,9 +59,15 @@ func (s *Server) fetch(r *request) error {
 	f := s.planFetch(r, req)
 	r.release()
 
-	early, err := f.gather(wait)
+	early := false
+	if !f.takeAhead() {
+		early, err = f.gather(wait)
+	}
 	if err == nil {
 		err = f.send()
+	}
+	if err == nil {
+		f.readAhead()
 	}
 	if early && err == nil { // or the client would ask again at once
 		r.release()
@@ -248,6 +255,6 @@ func (p *fetchPart) read(buf []byte) (need int) {
 		}
 		used, offset = used+n, next
 	}
-	p.records = buf[:used]
+	p.records, p.next = buf[:used], offset
 	return 0
 }
