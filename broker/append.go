@@ -154,7 +154,7 @@ func (b *Broker) append(ctx context.Context, msgs []Message, ops []state.Op, cla
 			}
 		}
 		for i := range msgs {
-			b.appendAwaited(tx, &msgs[i], rc)
+			b.appendMessage(tx, &msgs[i], rc)
 			rc.rely(tx, msgs[i].Partition)
 		}
 		tx.Put(ops...)
@@ -209,9 +209,7 @@ func (m *Message) guid() []byte {
 	return m.minted[:]
 }
 
-func (b *Broker) appendMessage(tx *storage.Tx, m *Message) { b.appendAwaited(tx, m, nil) }
-
-func (b *Broker) appendAwaited(tx *storage.Tx, m *Message, rc *receipt) {
+func (b *Broker) appendMessage(tx *storage.Tx, m *Message, rc *receipt) {
 	p, r := m.Partition, &m.Record
 	if m.Repeat = m.keyed && !p.admitGUID(tx, m.key, rc); m.Repeat {
 		m.Offset = -1

@@ -182,7 +182,7 @@ func Open(opts Options) (*Broker, error) {
 
 	ctx, cancel := context.WithTimeout(context.Background(), startPatience)
 	defer cancel()
-	if err := b.writeAll(ctx, b.stale); err != nil {
+	if err := errors.Join(b.dropIntents(ctx), b.writeAll(ctx, b.stale)); err != nil {
 		b.log.Warn("could not bring the stored state up to date", "error", err)
 	}
 	b.stale = nil

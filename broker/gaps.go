@@ -111,7 +111,7 @@ func (b *Broker) appendGaps(tx *storage.Tx, topic *Topic, gaps []Gap, claim stor
 		}
 	}
 	for i := range msgs {
-		b.appendMessage(tx, &msgs[i])
+		b.appendMessage(tx, &msgs[i], nil)
 	}
 	return nil
 }

@@ -140,6 +140,7 @@ func (p *Partition) BeginEpoch(ctx context.Context, epoch int32) error {
 		if err := h.begin(epoch, end, p.LogStart()); err != nil {
 			return err
 		}
+		tx.LimitStart(p.log)
 		tx.SetEpoch(p.log, epoch)
 		p.setHistory(tx, h)
 		p.originOpen, r.begun, r.inherited = false, true, end

@@ -143,6 +143,7 @@ type notes struct {
 }
 
 func newPartition(t *Topic, index int32, log *storage.Log, n notes) *Partition {
+	n.History = n.before(log.DurableEnd()) // it is stored ahead of its records
 	p := &Partition{topic: t, index: index, log: log, prefix: dedup.NewPrefix(), notes: n}
 	p.history.Store(&n.History)
 	epochs := n.epochs()

@@ -101,6 +101,14 @@ func (tx *Tx) HideBefore(l *Log, offset int64) {
 	}
 }
 
+// LimitStart takes back what HideBefore said of offsets beyond the log's end, which new records will get.
+func (tx *Tx) LimitStart(l *Log) {
+	if l.label.Start > l.writer.end && !l.deleted.Load() {
+		l.label.Start = l.writer.end
+		tx.relabel(l)
+	}
+}
+
 // HideBefore durably moves the log start up to offset, which must not lie beyond the log's end.
 func (l *Log) HideBefore(ctx context.Context, offset int64) error {
 	label := l.Label()

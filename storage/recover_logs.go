@@ -59,10 +59,12 @@ func (s *Store) loadLogs() error {
 			return fmt.Errorf("recovering %s: %w", l.folder, err)
 		}
 	}
+	tx := &Tx{store: s} // of the first commit
 	for _, l := range logs {
 		if l.label.Stump != nil {
-			(&Tx{store: s}).concludeCut(l, loaders[l.key].severed)
+			tx.concludeCut(l, loaders[l.key].severed)
 		}
+		tx.LimitStart(l)
 	}
 	return nil
 }

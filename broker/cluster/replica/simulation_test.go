@@ -34,7 +34,7 @@ func TestSimulation(t *testing.T) {
 	}
 	var sum tally
 	for seed := *firstSeed; seed < *firstSeed+seeds; seed++ {
-		if err := simulate(t, seed, sabotage{}, &sum); err != nil {
+		if err := simulate(t, seed, sabotage{}, &sum, (*world).storms); err != nil {
 			t.Fatalf("-seed %d -seeds 1: %v", seed, err)
 		}
 	}
@@ -52,7 +52,7 @@ func TestSimulationCanFail(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			for seed := range uint64(20) {
-				if err := simulate(t, seed, s, new(tally)); err != nil {
+				if err := simulate(t, seed, s, new(tally), (*world).storms); err != nil {
 					first, _, _ := strings.Cut(err.Error(), "\n")
 					t.Log(first)
 					return
@@ -63,12 +63,12 @@ func TestSimulationCanFail(t *testing.T) {
 	}
 }
 
-func simulate(t *testing.T, seed uint64, s sabotage, sum *tally) (err error) {
-	synctest.Test(t, func(t *testing.T) { err = live(t.Context(), seed, s, sum) })
+func simulate(t *testing.T, seed uint64, s sabotage, sum *tally, story func(*world)) (err error) {
+	synctest.Test(t, func(t *testing.T) { err = live(t.Context(), seed, s, sum, story) })
 	return err
 }
 
-func live(ctx context.Context, seed uint64, s sabotage, sum *tally) (err error) {
+func live(ctx context.Context, seed uint64, s sabotage, sum *tally, story func(*world)) (err error) {
 	w := newWorld(ctx, seed, s)
 	w.tally = *sum
 	defer func() {
@@ -87,6 +87,11 @@ func live(ctx context.Context, seed uint64, s sabotage, sum *tally) (err error) 
 		}
 	}()
 	w.found()
+	story(w)
+	return nil
+}
+
+func (w *world) storms() {
 	for range 4 {
 		w.stormy = true
 		for range stepsPerSeed / 4 {
@@ -101,7 +106,6 @@ func live(ctx context.Context, seed uint64, s sabotage, sum *tally) (err error) 
 	for _, p := range w.meta().Partitions {
 		w.tally.epochs += int(p.Epoch)
 	}
-	return nil
 }
 
 func (w *world) found() {
@@ -255,6 +259,7 @@ func (w *world) converge() {
 			w.start(n, false)
 		}
 		w.join(n, false)
+		w.do(func() { w.upkeep(n) }) // finishes truncations
 	}
 	for _, s := range w.streams {
 		s.stalled = false
@@ -264,27 +269,33 @@ func (w *world) converge() {
 		if round == 300 {
 			w.failf("no end in sight: %s", w.unsettled())
 		}
-		w.clock.Advance(100 * time.Millisecond)
-		for _, n := range w.nodes {
-			w.do(func() { w.decide(n, false) })
-			w.do(func() { w.learn(n, len(w.history)-1, true); w.sync(n); w.step(n) })
-			if round == 0 {
-				w.do(func() { w.upkeep(n) }) // finishes truncations
-			}
-		}
-		for _, s := range w.streams {
-			w.do(func() { w.sendFetch(s); w.deliverFetch(s, &s.fetches) })
-			w.do(func() { w.sendAnswer(s); w.deliverAnswer(s) })
-		}
-		for _, s := range w.senders {
-			s.send(w, false)
-		}
+		w.round()
 	}
 	for _, l := range w.ledgers {
 		for _, n := range w.nodes {
 			l.audit(w, n)
 		}
 	}
+}
+
+// round gives everything its turn.
+func (w *world) round() {
+	w.clock.Advance(100 * time.Millisecond)
+	for _, n := range w.nodes {
+		w.do(func() { w.decide(n, false) })
+		w.do(func() { w.learn(n, len(w.history)-1, true); w.sync(n); w.step(n) })
+	}
+	for _, s := range w.streams {
+		w.exchange(s)
+	}
+	for _, s := range w.senders {
+		s.send(w, false)
+	}
+}
+
+func (w *world) exchange(s *stream) {
+	w.do(func() { w.sendFetch(s); w.deliverFetch(s, &s.fetches) })
+	w.do(func() { w.sendAnswer(s); w.deliverAnswer(s) })
 }
 
 // unsettled says what is not yet as it should be.
