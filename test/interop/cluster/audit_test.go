@@ -11,6 +11,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"ferry/storage/batch"
@@ -165,6 +166,46 @@ func checkReplicas(t *testing.T, s *site.Site, streams []*stream, records int) {
 			t.Errorf("nodes 1 and %d differ: %s", n.ID, difference)
 		}
 	}
+}
+
+// card is a folder that a wipe took away, and the high watermarks just before.
+type card struct {
+	dir  string
+	ends kadm.ListedOffsets
+}
+
+// checkCards compares the cards with a final replica, or a wipe would hide that a replica had differed.
+// Beyond the high watermarks a card may have records that were never acknowledged.
+func checkCards(t *testing.T, cards []card, finalDir string) {
+	t.Helper()
+	final := exportByPartition(t, finalDir)
+	for _, c := range cards {
+		had := exportByPartition(t, c.dir)
+		c.ends.Each(func(end kadm.ListedOffset) {
+			// These topics have no gaps, so an offset is a count.
+			p := place{topic: end.Topic, partition: end.Partition}
+			count := min(int(end.Offset), len(had[p]))
+			if difference := differ(had[p][:count], final[p][:min(count, len(final[p]))]); difference != "" {
+				t.Errorf("%s and the final replicas differ: %s", c.dir, difference)
+			}
+		})
+	}
+}
+
+func exportByPartition(t *testing.T, dir string) map[place][][]byte {
+	t.Helper()
+	partitions := map[place][][]byte{}
+	var p place
+	var prefix []byte
+	for _, line := range export(t, dir, topics) {
+		if prefix == nil || !bytes.HasPrefix(line, prefix) {
+			prefix = line[:bytes.Index(line, []byte(`"offset":`))]
+			_, err := fmt.Sscanf(string(prefix), `{"topic":%q,"partition":%d,`, &p.topic, &p.partition)
+			must(t, err)
+		}
+		partitions[p] = append(partitions[p], line)
+	}
+	return partitions
 }
 
 // checkThinned audits each replica by itself, since each removes records in its own time. What two of them have must be the same.

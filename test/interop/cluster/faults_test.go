@@ -3,8 +3,11 @@
 package cluster
 
 import (
+	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
+	"testing"
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
@@ -41,10 +44,14 @@ var faults = []fault{
 // storm makes faults. The seed fixes their order, nodes and lengths, though not what they interrupt.
 type storm struct {
 	*site.Site
+	t      *testing.T
+	admin  *kadm.Client
 	uplink *faultproxy.Proxy
 	random *rand.Rand
 	// length is that of the present fault.
 	length time.Duration
+	// cards are the folders that wipes took away.
+	cards []card
 }
 
 func (s *storm) choose(i int) fault {
@@ -107,6 +114,10 @@ func (s *storm) freeze(n *site.Node) bool {
 // wipe spares a node that is some partition's whole ISR, since nothing is promised of that.
 func (s *storm) wipe(n *site.Node) bool {
 	s.AwaitWhole()
+	ends, err := s.admin.ListEndOffsets(s.t.Context(), topics...)
+	if err != nil || ends.Error() != nil {
+		return false
+	}
 	n.Kill()
 	spare := false
 	for _, other := range s.Others(n) {
@@ -116,7 +127,8 @@ func (s *storm) wipe(n *site.Node) bool {
 		})
 	}
 	if !spare {
-		n.Wipe()
+		s.cards = append(s.cards, card{fmt.Sprint(n.DataDir, "-card-", len(s.cards)), ends})
+		must(s.t, os.Rename(n.DataDir, s.cards[len(s.cards)-1].dir))
 	}
 	time.Sleep(s.length / 2)
 	n.Start()

@@ -14,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kadm"
 	"github.com/twmb/franz-go/pkg/kgo"
 
 	"ferry/bridge/mirror"
@@ -139,7 +140,7 @@ func TestStorm(t *testing.T) {
 dedup: {window: 50000}
 mirrors: [%s, {name: unreachable, brokers: [%q], topics: [readings, events]}]`, upstream.mirror(), nowhere.Addr())})
 	load, readers := startLoad(t, s, seed), startGroup(t, s)
-	weather := &storm{Site: s, uplink: upstream.link, random: rand.New(rand.NewPCG(seed, 0))}
+	weather := &storm{Site: s, t: t, admin: kadm.NewClient(s.Client()), uplink: upstream.link, random: rand.New(rand.NewPCG(seed, 0))}
 
 	var recoveries []time.Duration
 	made, began := map[string]int{}, time.Now()
@@ -167,6 +168,7 @@ mirrors: [%s, {name: unreachable, brokers: [%q], topics: [readings, events]}]`, 
 	t.Logf("the group: %d commits, %d checks of them, %d offsets went back", readers.commits, readers.fetches, readers.wentBack)
 	checkMirrored(t, load.streams, log, upstream.records(t, s))
 	checkReplicas(t, s, load.streams, len(log))
+	checkCards(t, weather.cards, s.Node(1).DataDir)
 	for _, n := range s.Nodes {
 		packed, removed := packedSegments(t, n.DataDir), map[string]int{}
 		for _, st := range streamsOf(load.streams, thinned) {
