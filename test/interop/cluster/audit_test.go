@@ -199,7 +199,7 @@ func exportByPartition(t *testing.T, dir string) map[place][][]byte {
 	var prefix []byte
 	for _, line := range export(t, dir, topics) {
 		if prefix == nil || !bytes.HasPrefix(line, prefix) {
-			prefix = line[:bytes.Index(line, []byte(`"offset":`))]
+			prefix, _, _ = bytes.Cut(line, []byte(`"offset":`))
 			_, err := fmt.Sscanf(string(prefix), `{"topic":%q,"partition":%d,`, &p.topic, &p.partition)
 			must(t, err)
 		}
