@@ -1,4 +1,4 @@
-# See docs/testing.md. build, run, demo, test and cross need only Go.
+# See docs/testing.md. build, run, demo, test and cross need only Go; package also needs bash and GNU tar.
 
 GOLANGCI_LINT_VERSION := 2.12.2
 
@@ -20,12 +20,16 @@ TEST_ENV := $(GO_ENV) FERRY_PEERS="$(FERRY_PEERS)" FERRY_READINGS="$(FERRY_READI
 # These are not settings of `ferry serve`, so they must not reach it from make's command line.
 unexport FERRY_PEERS FERRY_READINGS
 
-MODULES = $(dir $(shell find . -name go.mod -not -path './.*'))
+# Not packaging/mkdeb: to lint its one small file would mean analysing all of nfpm's dependencies.
+MODULES = $(dir $(shell find . -name go.mod -not -path './.*' -not -path './packaging/*'))
 PRODUCT_PYTHON = $(shell find . -name '*.py' -not -path './.*' -not -path './test/*')
 TEST_SCRIPTS = $(shell find test -name '*.js')
 CROSS := $(addprefix dist/ferry-linux-,amd64 armv6 armv7 arm64)
+# Debian's architecture, and the target that it gets. Raspberry Pi OS's armhf includes the Pi Zero's ARMv6.
+PACKAGES := amd64=amd64 armhf=armv6 arm64=arm64
+VERSION := $(shell packaging/version.sh)
 
-.PHONY: build run demo test test-32 lint lint-js cross peers interop smoke-armv6 bench linter clean $(CROSS)
+.PHONY: build run demo test test-32 lint lint-js cross package peers interop test-packages bench linter packager clean $(CROSS)
 
 build:
 	$(GO_ENV) go build -o bin/ferry ./cmd/ferry
@@ -75,7 +79,13 @@ dist/ferry-linux-armv6: TARGET := GOARCH=arm GOARM=6
 dist/ferry-linux-armv7: TARGET := GOARCH=arm GOARM=7
 dist/ferry-linux-arm64: TARGET := GOARCH=arm64
 $(CROSS):
-	$(GO_ENV) GOOS=linux $(TARGET) go build -ldflags='-s -w' -o $@ ./cmd/ferry
+	$(GO_ENV) GOOS=linux $(TARGET) go build -ldflags='-s -w -X main.version=$(VERSION)' -o $@ ./cmd/ferry
+
+package: build packager $(foreach pair,$(PACKAGES),dist/ferry-linux-$(lastword $(subst =, ,$(pair))))
+	$(GO_ENV) VERSION='$(VERSION)' packaging/build.sh $(PACKAGES)
+
+packager:
+	$(GO_ENV) go build -C packaging/mkdeb -ldflags='-s -w' -o ../../bin/mkdeb
 
 peers:
 	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh
@@ -83,8 +93,8 @@ peers:
 interop: peers
 	$(TEST_ENV) go test -tags interop -count=1 -timeout 30m $(ARGS) ./test/interop/$(or $(SUITE),...)
 
-smoke-armv6: dist/ferry-linux-armv6
-	$(TEST_ENV) go test -tags interop -count=1 $(ARGS) ./test/armv6
+test-packages: package
+	$(TEST_ENV) go test -tags interop -count=1 $(ARGS) ./test/packages
 
 bench: peers
 	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh nats
