@@ -80,7 +80,7 @@ func TestArchiveKeepsAWindowInBoundedSpace(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if w.Len() != min(added, capacity) || (added > 0 && !(w.Has(key(added-1)) && w.Has(key(added-w.Len())))) {
+		if w.Len() != min(added, capacity) || (added > 0 && (!w.Has(key(added-1)) || !w.Has(key(added-w.Len())))) {
 			t.Fatalf("%d of %d keys came back", w.Len(), added)
 		}
 		keys := make([]Key, rng.IntN(capacity/2))

@@ -6,7 +6,6 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"encoding/hex"
-	"hash"
 )
 
 // Key stands for one record's identity. It is 128 bits of SHA-256, so two
@@ -35,7 +34,7 @@ func Digest(scope, guid, key, value []byte) Key {
 // sum hashes parts so that no two lists of them give the same input.
 func sum(parts ...[]byte) Key {
 	var (
-		h      hash.Hash = sha256.New()
+		h      = sha256.New()
 		length [4]byte
 		full   [sha256.Size]byte
 	)

@@ -106,3 +106,27 @@ func TestReplicatesOverTheLink(t *testing.T) {
 	publish(t, c, 40, 45, 10)
 	wantEverywhere(t, c, 21, 45)
 }
+
+// Each node frees space by itself, whether it leads or follows.
+func TestReplicasGoOnBeyondMaxBytes(t *testing.T) {
+	for name, mirrors := range map[string][]broker.HoldSpec{"delivered": nil, "owed": {{Name: "central", Topics: []string{"*"}}}} {
+		t.Run(name, func(t *testing.T) {
+			c := clustertest.New(t, clustertest.Options{Broker: func(_ int32, o *broker.Options) {
+				o.MaxBytes, o.DropOldest, o.Mirrors = 24<<20, true, mirrors
+			}})
+			// Batches that are stamped with their append time are never packed.
+			settings := map[string]string{"min.insync.replicas": "3", "message.timestamp.type": "LogAppendTime"}
+			_, err := c.Node(1).CreateTopic(t.Context(), broker.TopicSpec{Name: topic, Partitions: 1, Settings: settings})
+			must(t, err)
+			publish(t, c, 0, 100, 150<<10)
+			c.Eventually(func() error {
+				for _, n := range c.Running() {
+					if p := partition(n); p.LogStart() == 0 || p.HighWatermark() != 100 {
+						return fmt.Errorf("node %d has the offsets from %d to %d", n.NodeID(), p.LogStart(), p.HighWatermark())
+					}
+				}
+				return nil
+			})
+		})
+	}
+}

@@ -173,7 +173,7 @@ func (w *world) act() {
 	case roll < 880:
 		pick(w, w.senders).send(w, true)
 	case roll < 920:
-		w.clock.Advance(pick(w, []time.Duration{20, 20, 100, 100, 300, 1200}) * time.Millisecond)
+		w.clock.Advance(time.Duration(pick(w, []int{20, 20, 100, 100, 300, 1200})) * time.Millisecond)
 	case roll < 926:
 		w.deliverFetch(s, &s.strays)
 	case roll < 936:
