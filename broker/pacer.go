@@ -12,6 +12,8 @@ const (
 	promptly = 25 * time.Millisecond
 	// pacerTrust is how long a sender counts as blocked without new evidence.
 	pacerTrust = 2 * time.Second
+	// pacerStreak is how many prompt answers in a row are such evidence. A steady stream gives one by chance.
+	pacerStreak = 8
 )
 
 // Pacer works out whether one connection is blocked on its acks, and if so
@@ -25,6 +27,7 @@ type Pacer struct {
 	sent       time.Duration // when it last sent
 	acked      time.Duration // when it was acknowledged since; zero if not yet
 	trustUntil time.Duration
+	streak     int
 }
 
 // Sent notes that the connection's messages have joined c.
@@ -49,11 +52,15 @@ func (p *Pacer) blocked(now time.Duration) bool {
 	if p.acked != 0 {
 		silence, response := p.acked-p.sent, now-p.acked
 		resumed := 3*response < silence
+		if p.streak = min(p.streak+1, pacerStreak); !resumed {
+			p.streak = 0
+		}
 		switch {
 		case response > promptly:
 			p.trustUntil = now
 		case p.trustUntil == 0, // a new connection has the benefit of the doubt
-			resumed && (silence >= promptly || now < p.trustUntil):
+			resumed && silence >= promptly,
+			p.streak == pacerStreak && now < p.trustUntil:
 			p.trustUntil = now + pacerTrust
 		}
 	}
