@@ -83,10 +83,10 @@ func subscribed(t testing.TB, addr string, pid int) server {
 		defer c.Close()
 		c.Connect(hello)
 		for read.Count < expected {
-			switch p := c.Next(); {
-			case p.Type == 0: // the connection has ended
+			switch p := c.Next(); p.Type {
+			case 0: // the connection has ended
 				return read
-			case p.Type == packet.TypePublish:
+			case packet.TypePublish:
 				read.Add([]byte(p.Payload))
 				c.Ack(packet.TypePuback, p.ID)
 			}

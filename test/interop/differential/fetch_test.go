@@ -34,7 +34,9 @@ func TestFetch(t *testing.T) {
 		s.same("out of range", kt.Fetch(topic, 7, -1, 1))
 		s.same("unknown topic", kt.Fetch("fetch-unknown", 0))
 		s.same("no partitions", kt.Fetch(topic))
-		vary := func(label string, change func(*kmsg.FetchRequest)) { s.same(label, with(kt.Fetch(topic, 0, 0), change)) }
+		vary := func(label string, change func(*kmsg.FetchRequest)) {
+			s.same(label, with(kt.Fetch(topic, 0, 0), change))
+		}
 		vary("read committed", func(r *kmsg.FetchRequest) { r.IsolationLevel = 1 })
 		vary("a response limit below the first batch", func(r *kmsg.FetchRequest) { r.MaxBytes = 1 })
 		vary("a response limit of zero", func(r *kmsg.FetchRequest) { r.MaxBytes = 0 })

@@ -228,8 +228,11 @@ func (c *centre) testPoisonAndDenial(t *testing.T) {
 	must(t, err)
 	peers.Eventually(t, "a resend", func() error {
 		out, err := exec.Command(gateway.Build(t), "mirrors", "resend", "central", "--url", g.HTTPAddr).CombinedOutput()
-		if err == nil || !strings.Contains(string(out), "Delivered 1 dead letter.\nferry: upstream still rejects 1 dead letter: \"INVALID_RECORD") {
-			return fmt.Errorf("got %q, %v", out, err)
+		if err == nil {
+			return fmt.Errorf("it succeeded: %q", out)
+		}
+		if !strings.Contains(string(out), "Delivered 1 dead letter.\nferry: upstream still rejects 1 dead letter: \"INVALID_RECORD") {
+			return fmt.Errorf("got %q, %w", out, err)
 		}
 		return nil
 	})
@@ -291,10 +294,11 @@ func (c *centre) testRecreatedTopic(t *testing.T) {
 	_, err := c.admin.DeleteTopic(t.Context(), topic)
 	must(t, err)
 	peers.Eventually(t, "the topic to go", func() error {
-		if found, err := c.admin.ListTopics(t.Context()); err != nil || found.Has(topic) {
-			return fmt.Errorf("it is still there: %v", err)
+		found, err := c.admin.ListTopics(t.Context())
+		if err == nil && found.Has(topic) {
+			return fmt.Errorf("%s is still there", topic)
 		}
-		return nil
+		return err
 	})
 	produce(t, g, topic, 0, 20, time.Now())
 	drain(g)
