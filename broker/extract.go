@@ -34,6 +34,8 @@ type Extract struct {
 	Start, HighWatermark, End int64 // the leader's
 	// History is encoded, and absent unless it has changed within the batches.
 	History []byte
+	// Producers is encoded, and absent unless the batches no longer name them.
+	Producers []byte
 	// Batches are dense. They start before From where the leader has rebuilt
 	// them, and after it where the leader has no records between.
 	Batches []byte
@@ -75,6 +77,11 @@ func (p *Partition) Extract(buf []byte, epoch int32, from int64) (Extract, error
 		}
 		if x.Batches, x.Next = buf[:n], next; !h.equal(h.before(from)) {
 			x.History = encode(h)
+		}
+		if p.missedTo(x) > 0 {
+			if x.Producers, err = p.copyProducers(p.topic.broker.upkeep.ctx, from, next); err != nil {
+				return x, err
+			}
 		}
 	}
 	// A node that has become a follower may have read another leader's records.

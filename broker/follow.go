@@ -73,6 +73,10 @@ func (p *Partition) Replicate(ctx context.Context, epoch int32, x Extract) (*Com
 
 func (p *Partition) appendReplicas(ctx context.Context, epoch int32, x Extract, batches []batch.Batch) (*Commit, error) {
 	b := p.topic.broker
+	copied, err := decodeProducers(p, x.Producers)
+	if err != nil {
+		return nil, err
+	}
 	var older, newest []dedup.Key
 	size, claim := 0, storage.Ingest
 	if ownTopic(p.topic.name) {
@@ -87,7 +91,7 @@ func (p *Partition) appendReplicas(ctx context.Context, epoch int32, x Extract, 
 			older = p.appendKeys(older, stored)
 		}
 	}
-	return b.update(ctx, size+storage.BatchOverhead, claim, func(tx *storage.Tx) error {
+	return b.update(ctx, size+storage.BatchOverhead+len(copied)*producerStateBytes, claim, func(tx *storage.Tx) error {
 		if err := p.checkFollows(tx, epoch, x.From); err != nil {
 			return err
 		}
@@ -97,6 +101,9 @@ func (p *Partition) appendReplicas(ctx context.Context, epoch int32, x Extract, 
 		for _, stored := range batches {
 			tx.AppendReplica(p.log, stored)
 			tx.Put(b.producers.record(p, stored)...)
+		}
+		for _, pr := range copied {
+			tx.Put(b.producers.adopt(pr)...)
 		}
 		b.guids.addBacklog(older, b.opts.DedupWindow/2)
 		for _, key := range newest {
@@ -157,7 +164,10 @@ func (p *Partition) followHistory(ctx context.Context, epoch int32, x Extract, b
 		if len(x.History) == 0 {
 			given = p.notes.before(x.From)
 		}
-		missedTo := p.missedTo(x, batches)
+		var missedTo int64
+		if len(x.Producers) == 0 {
+			missedTo = p.missedTo(x)
+		}
 		if missedTo > 0 {
 			b.producers.doubt(func(pr *producer) bool { return pr.key.partition == p })
 		}
@@ -174,14 +184,17 @@ func (p *Partition) followHistory(ctx context.Context, epoch int32, x Extract, b
 
 // missedTo returns the end of the offsets in x whose producers the leader's log
 // may no longer name, since it has removed or compacted them. Without any it is zero.
-func (p *Partition) missedTo(x Extract, batches []batch.Batch) (end int64) {
-	if base := batches[0].BaseOffset(); base > x.From {
-		end = base
-	}
-	for _, b := range batches {
-		if b.ProducerID() < 0 && (b.Count() == 0 || (b.BaseOffset() < x.HighWatermark && p.topic.Settings().Compact)) {
+func (p *Partition) missedTo(x Extract) (end int64) {
+	for next, rest := x.From, x.Batches; len(rest) > 0; {
+		b := batch.Batch(rest)
+		rebuilt := b.Count() == 0 || (b.BaseOffset() < x.HighWatermark && p.topic.Settings().Compact)
+		if b.BaseOffset() > next {
+			end = b.BaseOffset()
+		}
+		if anonymous := b.ProducerID() < 0; (anonymous && rebuilt) || (!anonymous && b.BaseOffset() < next) {
 			end = b.NextOffset()
 		}
+		next, rest = b.NextOffset(), rest[b.Size():]
 	}
 	return end
 }

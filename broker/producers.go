@@ -151,18 +151,22 @@ func (ps *producers) unsure(key producerKey) bool {
 // rollBack forgets the batches of p that reach beyond end.
 func (ps *producers) rollBack(p *Partition, end int64) {
 	for key, pr := range ps.table {
-		if key.partition != p || pr.end <= end {
-			continue
+		if key.partition == p && pr.end > end {
+			pr.rollBack(end)
+			ps.changed[key] = struct{}{}
 		}
-		for pr.count > 0 && pr.recent[0].offset+int64(pr.recent[0].count) > end {
-			pr.next = pr.recent[0].first
-			copy(pr.recent[:], pr.recent[1:])
-			pr.count--
-		}
-		if pr.end = 0; pr.count > 0 {
-			pr.end = max(0, pr.recent[0].offset+int64(pr.recent[0].count))
-		}
-		ps.changed[key] = struct{}{}
+	}
+}
+
+func (pr *producer) rollBack(end int64) {
+	for pr.count > 0 && pr.recent[0].offset+int64(pr.recent[0].count) > end {
+		pr.next = pr.recent[0].first
+		copy(pr.recent[:], pr.recent[1:])
+		pr.count--
+	}
+	// With no recent batch left, its last one is somewhere before end.
+	if pr.end = end; pr.count > 0 {
+		pr.end = max(0, pr.recent[0].offset+int64(pr.recent[0].count))
 	}
 }
 

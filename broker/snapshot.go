@@ -145,6 +145,9 @@ func (b *Broker) loadProducers() error {
 	})
 	slices.SortFunc(loaded, func(a, b *producer) int { return cmp.Compare(a.used, b.used) })
 	for _, pr := range loaded {
+		if b.Clustered() {
+			pr.journalUntil = journalHalves // it may be a leader's copy, and still in the journal
+		}
 		b.producers.insert(pr)
 		b.producers.uses = pr.used
 	}

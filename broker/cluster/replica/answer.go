@@ -45,7 +45,7 @@ func (s *sheet) extract(k *ask) (broker.Extract, error) {
 		}
 		x, err = p.Extract(room, k.epoch, k.End)
 	}
-	s.used += len(x.Batches) + len(x.History)
+	s.used += len(x.Batches) + len(x.History) + len(x.Producers)
 	return x, err
 }
 

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"ferry/broker"
-	"ferry/storage"
 	"ferry/storage/batch"
 )
 
@@ -127,7 +126,6 @@ type producer struct {
 	id       int64
 	sequence int32
 	window   []*sent
-	last     string         // the name of the last record to leave the window
 	stored   []batch.Record // acknowledged, with a GUID, and so good for a repeat
 }
 
@@ -177,31 +175,13 @@ func (p *producer) send(w *world, fresh bool) {
 			continue
 		}
 		_, commit, err := n.Produce(w.ctx, partition, append(batch.Batch(nil), s.batch...))
-		if errors.Is(err, broker.ErrOutOfOrderSequence) && p.ledger.mayBeForgotten(nameOf(s.records[0].Value)) {
-			commit, err = storage.Finished, nil
-		}
 		if errors.Is(err, broker.ErrOutOfOrderSequence) && (i > 0 || partition.LeaderEpoch() < w.meta().Partition(p.ledger.id).Epoch) {
 			return // an earlier batch is to be sent again first, or the node has been deposed
-		}
-		if errors.Is(err, broker.ErrOutOfOrderSequence) && p.ledger.mayBeForgotten(p.last) {
-			p.beginAgain()
-			return
 		}
 		if w.refused(err) {
 			return
 		}
 		s.attempt = &attempt{n, n.process, commit}
-	}
-}
-
-// beginAgain is what a client does when the broker has lost track of it.
-func (p *producer) beginAgain() {
-	p.id, p.sequence = p.id+100, 0
-	for _, s := range p.window {
-		s.attempt = nil
-		s.batch.SetProducer(p.id, 0, p.sequence)
-		s.batch.Seal()
-		p.sequence += s.batch.Count()
 	}
 }
 
@@ -225,7 +205,7 @@ func (p *producer) collect(w *world) {
 		}
 	}
 	for len(p.window) > 0 && p.window[0].acknowledged {
-		p.last, p.window = nameOf(p.window[0].records[0].Value), p.window[1:]
+		p.window = p.window[1:]
 	}
 }
 

@@ -22,7 +22,7 @@ type ledger struct {
 	byOffset map[int64]entry
 	names    map[string]int64
 	// thinned is how far retention or compaction may have come. A replica that was
-	// away cannot learn of the records that they took, and so may store one again.
+	// away cannot learn the GUIDs of the records that they took, and so may store one again.
 	thinned int64
 	latest  map[string]int   // by source
 	newest  map[string]int64 // by key
@@ -125,7 +125,7 @@ func (l *ledger) add(w *world, e entry) {
 
 func (l *ledger) mayBeForgotten(name string) bool {
 	offset, stored := l.names[name]
-	return stored && offset < l.thinned
+	return stored && offset < l.thinned && strings.HasPrefix(name, "device")
 }
 
 func (l *ledger) acknowledge(w *world, name string) {

@@ -99,7 +99,8 @@ func (a *answer) encode() [][]byte {
 			continue
 		}
 		head = appendNumbers(head, it.Start, it.HighWatermark, it.End, int64(len(it.Batches)), int64(len(it.History)))
-		head, parts = append(head, it.History...), append(parts, it.Batches)
+		head = appendNumbers(append(head, it.History...), int64(len(it.Producers)))
+		head, parts = append(head, it.Producers...), append(parts, it.Batches)
 	}
 	parts[0] = head
 	return parts
@@ -117,6 +118,7 @@ func decodeAnswer(frame []byte) (*answer, error) {
 		} else {
 			it.Start, it.HighWatermark, it.End, size = r.offset(), r.offset(), r.offset(), r.offset()
 			it.History = r.take(r.offset())
+			it.Producers = r.take(r.offset())
 		}
 		a.items, sizes = append(a.items, it), append(sizes, size)
 	}
