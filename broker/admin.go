@@ -227,12 +227,12 @@ func (b *Broker) AlterTopic(ctx context.Context, name string, change func(overri
 // CheckDefaults reports why the node could not have these defaults.
 func (b *Broker) CheckDefaults(defaults map[string]string) error {
 	settings := cloneSettings(defaults)
-	if value, ok := settings[SettingPartitions]; ok {
+	if value, ok := settings[settingPartitions]; ok {
 		var n int
 		if err := parseNumber(&n, value, 1, maxTopicPartitions); err != nil {
-			return fmt.Errorf("%w: %s is %.128q: %w", ErrInvalidSetting, SettingPartitions, value, err)
+			return fmt.Errorf("%w: %s is %.128q: %w", ErrInvalidSetting, settingPartitions, value, err)
 		}
-		delete(settings, SettingPartitions)
+		delete(settings, settingPartitions)
 	}
 	if err := b.opts.checkSettings(settings, b.opts.DefaultSettings); err != nil {
 		return err

@@ -2,10 +2,13 @@ package broker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"golang.org/x/sync/semaphore"
 )
+
+var errOverBudget = errors.New("more than the whole memory budget")
 
 // budgetFor is the share of the memory limit for data in flight. The rest goes
 // to the program, the dedup window, open commits, codecs and garbage.
@@ -30,7 +33,7 @@ func (b *Budget) Size() int { return b.size }
 // Reserve waits until n bytes are free and takes them.
 func (b *Budget) Reserve(ctx context.Context, n int) error {
 	if n > b.size {
-		return fmt.Errorf("%w: %d bytes of %d", ErrOverBudget, n, b.size)
+		return fmt.Errorf("%w: %d bytes of %d", errOverBudget, n, b.size)
 	}
 	return b.free.Acquire(ctx, int64(n))
 }

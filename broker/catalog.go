@@ -78,7 +78,7 @@ func (b *Broker) Defaults() map[string]string { return cloneSettings(b.catalog.L
 
 // DefaultPartitions returns how many partitions a new topic gets.
 func (b *Broker) DefaultPartitions() int32 {
-	if n, err := strconv.ParseInt(b.catalog.Load().defaults[SettingPartitions], 10, 32); err == nil {
+	if n, err := strconv.ParseInt(b.catalog.Load().defaults[settingPartitions], 10, 32); err == nil {
 		return int32(n)
 	}
 	return b.opts.DefaultPartitions

@@ -37,8 +37,6 @@ var (
 	// ErrClusterUnavailable is ErrUnavailable where the cause is the other nodes, not the disk.
 	ErrClusterUnavailable error = clusterUnavailable{}
 	ErrConflict                 = errors.New("another node changed the topic meanwhile")
-
-	ErrOverBudget = errors.New("more than the whole memory budget")
 )
 
 type clusterUnavailable struct{}

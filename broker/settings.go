@@ -33,8 +33,8 @@ const (
 	settingRetention       = "retention.ms"
 	settingRetentionBytes  = "retention.bytes"
 	settingMaxMessageBytes = "max.message.bytes"
-	// SettingPartitions is the one node-wide default that is not a topic setting.
-	SettingPartitions = "num.partitions"
+	// settingPartitions is the one node-wide default that is not a topic setting.
+	settingPartitions = "num.partitions"
 )
 
 // setting is one topic setting, under Kafka's name and with Kafka's type.
@@ -225,7 +225,7 @@ func (b *Broker) DescribeSettings(overrides map[string]string) []SettingInfo {
 
 // DescribeDefaults lists what AlterDefaults can change.
 func (b *Broker) DescribeDefaults() []SettingInfo {
-	partitions := setting{name: SettingPartitions, kind: "int", doc: "How many partitions a new topic gets."}
+	partitions := setting{name: settingPartitions, kind: "int", doc: "How many partitions a new topic gets."}
 	configured := SettingValue{strconv.Itoa(int(b.opts.DefaultPartitions)), FromFile}
 	return append(b.DescribeSettings(nil), partitions.describe(b.layers(b.catalog.Load(), nil), configured))
 }

@@ -85,14 +85,7 @@ func hostName() string {
 	return "ferry"
 }
 
-// Validate checks every section, puts addresses in their full form and reads password files.
-// The error, if any, is a Problems.
-func (c *Config) Validate() error {
-	var found Problems
-	c.validate(report{problems: &found})
-	return found.orNil()
-}
-
+// validate checks every section, puts addresses in their full form and reads password files.
 func (c *Config) validate(r report) {
 	c.Node.validate(r.in("node"))
 	if c.DataDir == "" {

@@ -63,8 +63,8 @@ func checkFile(t *testing.T, name, text string) {
 		checkPrintable(t, p)
 	}
 	if len(d.problems) == 0 {
-		if err := config.Validate(); err != nil {
-			t.Errorf("valid only once: %v", err)
+		if config.validate(report{problems: &d.problems}); len(d.problems) > 0 {
+			t.Errorf("valid only once: %v", d.problems)
 		}
 	}
 }

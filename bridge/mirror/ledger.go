@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"ferry/broker"
+	"ferry/internal/clock"
 	"ferry/storage/state"
 )
 
@@ -190,14 +191,14 @@ func (l *ledger) writeLazily(ctx context.Context) {
 			case <-ctx.Done():
 			}
 		case time.Since(since) < lazyWrite:
-			sleep(ctx, lazyWrite-time.Since(since))
+			clock.Sleep(ctx, lazyWrite-time.Since(since))
 		case l.broker.Fault() != nil:
-			sleep(ctx, lazyWrite)
+			clock.Sleep(ctx, lazyWrite)
 		default:
 			bounded, stop := untilFault(ctx, l.broker)
 			commit, _ := l.write(bounded) // what fails is staged again
 			if stop(); l.lease != nil && commit != nil && commit.Wait(ctx) != nil {
-				sleep(ctx, lazyWrite)
+				clock.Sleep(ctx, lazyWrite)
 				return
 			}
 		}
@@ -208,24 +209,13 @@ func (l *ledger) writeLazily(ctx context.Context) {
 func untilFault(ctx context.Context, b *broker.Broker) (context.Context, func()) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	go func() {
-		for sleep(ctx, faultPoll) {
+		for clock.Sleep(ctx, faultPoll) {
 			if fault := b.Fault(); fault != nil {
 				cancel(fault)
 			}
 		}
 	}()
 	return ctx, func() { cancel(nil) }
-}
-
-func sleep(ctx context.Context, d time.Duration) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return true
-	case <-ctx.Done():
-		return false
-	}
 }
 
 func signal(ch chan<- struct{}) {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"ferry/broker"
+	"ferry/internal/clock"
 	"ferry/storage/batch"
 )
 
@@ -193,7 +194,7 @@ func (r *resender) send(ctx context.Context, p *broker.Partition, l letter, key 
 			continue
 		}
 		f.target.route = nil
-		if retry.fail(time.Now(), m.config.MaxBackoff); retry.failures == resendTries || !sleep(ctx, time.Until(retry.until)) {
+		if retry.fail(time.Now(), m.config.MaxBackoff); retry.failures == resendTries || !clock.Sleep(ctx, time.Until(retry.until)) {
 			return nil, err
 		}
 	}

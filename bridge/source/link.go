@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/eclipse/paho.mqtt.golang/packets"
+
+	"ferry/internal/clock"
 )
 
 const (
@@ -209,7 +211,7 @@ func (l *link) Write(packet []byte) (int, error) {
 	}
 	if kind == packets.Disconnect {
 		// Closing with input unread resets the connection, which can cost the last acknowledgements.
-		sleep(l.down, goodbyeWait)
+		clock.Sleep(l.down, goodbyeWait)
 	}
 	return len(packet), nil
 }
@@ -235,7 +237,7 @@ func (l *link) send(packet []byte, isAck bool) error {
 // ping goes on until the link is down. paho's own pings stop at the first one
 // whose answer is stuck behind messages that there is no room for.
 func (l *link) ping(interval time.Duration) {
-	for sleep(l.down, interval) {
+	for clock.Sleep(l.down, interval) {
 		_, _ = l.Write(pingRequest) // an error takes the link down
 	}
 }

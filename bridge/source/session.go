@@ -14,6 +14,7 @@ import (
 	"github.com/eclipse/paho.mqtt.golang/packets"
 
 	"ferry/broker"
+	"ferry/internal/clock"
 )
 
 const (
@@ -159,7 +160,7 @@ func (c *session) stopWhenAsked(stop, work context.Context, abandon func()) {
 	c.client.Disconnect(uint(goodbyeWait.Milliseconds()))
 	_ = c.link.Close()
 	c.end()
-	sleep(work, stopGrace)
+	clock.Sleep(work, stopGrace)
 	abandon()
 }
 

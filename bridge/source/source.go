@@ -23,6 +23,7 @@ import (
 	"ferry/bridge/route"
 	"ferry/broker"
 	"ferry/configs"
+	"ferry/internal/clock"
 	"ferry/internal/throttle"
 )
 
@@ -117,7 +118,7 @@ func (s *source) run(ctx context.Context) {
 		if s.connectOnce(ctx) >= steadyAfter {
 			backoff = minBackoff
 		}
-		if !sleep(ctx, backoff/2+rand.N(backoff/2)) {
+		if !clock.Sleep(ctx, backoff/2+rand.N(backoff/2)) {
 			return
 		}
 	}
@@ -160,17 +161,5 @@ func (s *source) now() time.Duration { return s.broker.Clock().Mono() }
 func (s *source) warn(gate *throttle.Gate, message string, args ...any) {
 	if gate.Allow(s.now(), logInterval) {
 		s.log.Warn(message, args...)
-	}
-}
-
-// sleep returns false if ctx ends first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

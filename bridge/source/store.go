@@ -10,6 +10,7 @@ import (
 
 	"ferry/bridge/route"
 	"ferry/broker"
+	"ferry/internal/clock"
 	"ferry/storage/state"
 )
 
@@ -177,7 +178,7 @@ func (c *session) persist(ctx context.Context, step func() error) error {
 	}
 	defer c.health.hold(nil)
 	for ; err != nil && !isFinal(err) && !errors.Is(err, broker.ErrClosed); err = step() {
-		if !sleep(ctx, retryPause) {
+		if !clock.Sleep(ctx, retryPause) {
 			return ctx.Err()
 		}
 		c.health.hold(err)

@@ -10,6 +10,7 @@ import (
 
 	paho "github.com/eclipse/paho.mqtt.golang"
 
+	"ferry/internal/clock"
 	"ferry/storage/state"
 )
 
@@ -26,7 +27,7 @@ type subscriptions struct {
 
 func (c *session) subscribe() {
 	refused, err := c.reconcile()
-	for err == nil && len(refused) > 0 && sleep(c.link.down, resubscribeInterval) {
+	for err == nil && len(refused) > 0 && clock.Sleep(c.link.down, resubscribeInterval) {
 		refused, err = c.request(refused)
 	}
 	if err != nil {

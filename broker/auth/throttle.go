@@ -8,6 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"ferry/internal/clock"
 )
 
 // ErrThrottled turns an attempt away unchecked, after many failures of that user from that address.
@@ -82,7 +84,10 @@ func (t *throttle) delay(ctx context.Context, d time.Duration) error {
 	if t.delayed.Add(1) > maxDelayed {
 		return ErrThrottled
 	}
-	return sleep(ctx, d)
+	if !clock.Sleep(ctx, d) {
+		return ctx.Err()
+	}
+	return nil
 }
 
 func (t *throttle) refund(bucket int) {
@@ -112,10 +117,8 @@ func (w worker) do(ctx context.Context, work func()) error {
 	}
 	defer func() { w.turn <- rested }()
 	// Short rests add up before one is taken, since a timer is no finer than this.
-	if rest := time.Until(rested); rest > 2*time.Millisecond {
-		if err := sleep(ctx, rest); err != nil {
-			return err
-		}
+	if rest := time.Until(rested); rest > 2*time.Millisecond && !clock.Sleep(ctx, rest) {
+		return ctx.Err()
 	}
 	began := time.Now()
 	work()
@@ -124,15 +127,4 @@ func (w worker) do(ctx context.Context, work func()) error {
 	}
 	rested = rested.Add(2 * time.Since(began))
 	return nil
-}
-
-func sleep(ctx context.Context, d time.Duration) error {
-	timer := time.NewTimer(d)
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
 }

@@ -49,8 +49,8 @@ type Coordinator struct {
 	running  sync.WaitGroup
 }
 
-// Open loads the stored groups. Their members have one session timeout to show that they are still there.
-func Open(b *broker.Broker, opts Options) (*Coordinator, error) {
+// openCoordinator loads the stored groups. Their members have one session timeout to show that they are still there.
+func openCoordinator(b *broker.Broker, opts Options) (*Coordinator, error) {
 	_, epoch := b.Coordinator()
 	return openTerm(b, opts, epoch, nil)
 }

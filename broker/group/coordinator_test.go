@@ -27,7 +27,7 @@ func withTopic(o *broker.Options) { o.Topics = []broker.TopicSpec{{Name: "a", Pa
 func open(t *testing.T, b *brokertest.Broker, opts Options) *Coordinator {
 	t.Helper()
 	opts.Logger = slog.New(slog.NewTextHandler(t.Output(), nil))
-	c, err := Open(b.Broker, opts)
+	c, err := openCoordinator(b.Broker, opts)
 	if err != nil {
 		t.Fatal(err)
 	}

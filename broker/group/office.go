@@ -31,7 +31,7 @@ func OpenOffice(b *broker.Broker, opts Options) (*Office, error) {
 	opts.Logger = cmp.Or(opts.Logger, slog.Default())
 	o := &Office{broker: b, opts: opts, stop: func() {}}
 	if !b.Clustered() {
-		c, err := Open(b, opts)
+		c, err := openCoordinator(b, opts)
 		o.current.Store(c)
 		return o, err
 	}

@@ -3,6 +3,7 @@
 package clock
 
 import (
+	"context"
 	"sync"
 	"time"
 )
@@ -23,6 +24,18 @@ type system struct{ started time.Time }
 
 func (system) Now() time.Time        { return time.Now() }
 func (s system) Mono() time.Duration { return time.Since(s.started) }
+
+// Sleep waits for d on the machine's clock. It returns false if ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
 
 // Fake is a clock that moves only when a test moves it.
 type Fake struct {

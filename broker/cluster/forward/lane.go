@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"ferry/broker"
+	"ferry/internal/clock"
 )
 
 const (
@@ -168,7 +169,7 @@ func (l *lane) deliver(c *chunk) error {
 			err = fmt.Errorf("%w: %s was deleted", broker.ErrUnknownTopic, l.partition.Topic().Name())
 		default:
 			l.noteFailure(err)
-			sleep(t.ctx, pause)
+			clock.Sleep(t.ctx, pause)
 			l.endTry()
 			continue
 		}
@@ -219,7 +220,7 @@ func (l *lane) shut(cause error) {
 			"topic", l.partition.Topic().Name(), "partition", l.partition.Index(), "cause", cause)
 	}
 	l.failAll(cause)
-	sleep(f.ctx, refusalTime)
+	clock.Sleep(f.ctx, refusalTime)
 	l.failAll(cause) // of appends that had their room already
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -236,12 +237,5 @@ func (l *lane) failAll(cause error) {
 	l.f.mu.Unlock()
 	for _, c := range failed {
 		c.finish(cause)
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
 	}
 }

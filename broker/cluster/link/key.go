@@ -15,8 +15,8 @@ import (
 // the public key. A Pi Zero still derives it in a few seconds.
 const keyRounds = 200_000
 
-// ErrWrongSecret means that the other end could not prove the cluster's secret.
-var ErrWrongSecret = errors.New("the other node has a different cluster.secret")
+// errWrongSecret means that the other end could not prove the cluster's secret.
+var errWrongSecret = errors.New("the other node has a different cluster.secret")
 
 // Key is what every node of a cluster proves to the others.
 type Key struct{ config *tls.Config }
@@ -47,7 +47,7 @@ func DeriveKey(secret string) (Key, error) {
 		InsecureSkipVerify: true,
 		VerifyConnection: func(s tls.ConnectionState) error {
 			if len(s.PeerCertificates) == 0 || !public.Equal(s.PeerCertificates[0].PublicKey) {
-				return ErrWrongSecret
+				return errWrongSecret
 			}
 			return nil
 		},

@@ -14,9 +14,10 @@ const tlsAlert = 21
 // Causes that a caller may act on.
 var (
 	ErrUnsupported = errors.New("upstream is too old, or lacks a request that Ferry needs")
-	ErrStalled     = errors.New("the link made no progress")
 	ErrHungUp      = errors.New("upstream closed the connection")
 )
+
+var errStalled = errors.New("the link made no progress")
 
 var (
 	errIdle     = errors.New("closed while idle")

@@ -176,7 +176,7 @@ func (p *Pool) stalled() {
 		idle := len(c.pending) == 0
 		c.mu.Unlock()
 		if idle {
-			c.close(ErrStalled)
+			c.close(errStalled)
 		}
 	}
 }

@@ -74,7 +74,7 @@ func (c *Conn) verdict() error {
 		w.since, w.progress = now, progress
 	}
 	if patience := c.pool.patience(); now.Sub(w.since) >= patience {
-		return fmt.Errorf("%w for %v", ErrStalled, patience)
+		return fmt.Errorf("%w for %v", errStalled, patience)
 	}
 	w.timer.Reset(c.pool.options.StallTimeout / checksPerTimeout)
 	return nil
