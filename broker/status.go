@@ -95,6 +95,8 @@ type StorageStatus struct {
 	Fault     string   `json:"fault,omitempty"`
 	StateLost bool     `json:"state_lost"`
 	Incidents []string `json:"incidents"`
+	// FileSystemBound says that storage.min_free, and not storage.max_bytes, is what leaves no room.
+	FileSystemBound bool `json:"file_system_bound"`
 	// WritingSeconds is how long the commit in flight has waited for the disk.
 	WritingSeconds int64 `json:"writing_seconds"`
 
@@ -113,7 +115,7 @@ func (b *Broker) Status() Status {
 		Dropped: make(map[string]int64), Owed: []OwedStatus{},
 		Storage: StorageStatus{
 			MaxBytes: b.opts.MaxBytes, UsedBytes: usage.Bytes, LogBytes: usage.Logs, RoomBytes: max(0, usage.Room),
-			Full: b.upkeep.full.Load(), StateLost: b.store.Recovery().StateLost,
+			Full: b.upkeep.full.Load(), FileSystemBound: usage.DiskFull, StateLost: b.store.Recovery().StateLost,
 			Incidents:      append([]string{}, b.store.Incidents()...),
 			PackedSegments: c.packed.Load(), CompactedSegments: c.compacted.Load(), RemovedBytes: c.removedBytes.Load(),
 			Stats: b.store.Stats(), WritingSeconds: int64(b.store.Writing() / time.Second),

@@ -3,9 +3,11 @@ package monitor
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"ferry/bridge/mirror"
+	"ferry/bridge/source"
 )
 
 func (r *report) answerIngest(w *writer) {
@@ -155,6 +157,13 @@ func andOthers(devices int) string {
 	return ", after " + counted(devices, "other device")
 }
 
+// deaf says that a device's silence may be the gateway's doing: only what is stored counts as heard.
+func (r *report) deaf() bool {
+	disk := r.broker.Storage
+	return disk.Full || disk.Fault != "" || r.hanging() || r.mqtt.HeldConnections > 0 ||
+		slices.ContainsFunc(r.sources, func(s source.Status) bool { return !s.Connected || s.Held != "" })
+}
+
 func (r *report) answerDevices(w *writer) {
 	d := r.routes.Devices
 	switch {
@@ -171,6 +180,9 @@ func (r *report) answerDevices(w *writer) {
 		quiet = append(quiet, fmt.Sprintf("%q for %s, usually %s", q.Name, period(q.SilentSeconds), period(q.UsualSeconds)))
 	}
 	w.list(quiet, d.Quiet)
+	if d.Quiet > 0 && r.deaf() {
+		w.detail("they may still be sending: storage or a source is holding messages up")
+	}
 	if d.Unwatched > 0 {
 		w.detail("%s came from further devices, which are not watched", counted(d.Unwatched, "message"))
 	}

@@ -29,7 +29,11 @@ func (r *report) answerDisk(w *writer) {
 		w.find(Problem, "disk", "the disk has not finished a write for %s, so nothing is acknowledged", period(disk.WritingSeconds))
 	case disk.Full:
 		w.answer("Disk", "full")
-		w.find(Problem, "disk", "storage is full, so new records are refused")
+		cause := "storage.max_bytes is reached"
+		if disk.FileSystemBound {
+			cause = "the file system is down to storage.min_free"
+		}
+		w.find(Problem, "disk", "storage is full, so new records are refused: %s", cause)
 	case o.FullInSeconds != nil:
 		w.answer("Disk", "full in about %s", period(*o.FullInSeconds))
 		if left := *o.FullInSeconds; left < fullVerySoon.Seconds() {
@@ -41,9 +45,14 @@ func (r *report) answerDisk(w *writer) {
 		w.answer("Disk", "room for %s", Size(disk.RoomBytes))
 	}
 	w.detail("%s of records in %s; limit %s", Size(disk.LogBytes), counted(r.broker.Topics, "topic"), Size(disk.MaxBytes))
-	if o.FullInSeconds != nil {
+	switch {
+	case disk.Full:
+		if !disk.FileSystemBound {
+			w.detail("%s of the limit is set aside, for the journal, the state and a reserve", Size(max(0, disk.MaxBytes-disk.LogBytes-disk.RoomBytes)))
+		}
+	case o.FullInSeconds != nil:
 		w.detail("%s more can wait", Size(o.FreeBytes))
-	} else if o.RoomEndsInSeconds != nil && !disk.Full {
+	case o.RoomEndsInSeconds != nil:
 		w.detail("in about %s the oldest records start to give way", period(*o.RoomEndsInSeconds))
 	}
 	if r.host.DiskBytes > 0 {

@@ -74,6 +74,22 @@ func TestEachTroubleIsFoundAndToldAsPlainText(t *testing.T) {
 	}
 }
 
+func TestAFullDiskNamesItsLimitPromisesNoRoomAndExcusesQuietDevices(t *testing.T) {
+	r := wellReport()
+	r.routes.Devices = route.DeviceStatus{Watched: 1, Quiet: 1, Latest: []route.QuietDevice{{Name: "pump"}}}
+	r.outlook.Disk = diskOutlook{FreeBytes: 500 << 10, FullInSeconds: new(2 * day.Seconds())}
+	if text := words(r.summarise()); strings.Contains(text, "still be sending") || !strings.Contains(text, "more can wait") {
+		t.Errorf("with room:\n%s", text)
+	}
+	r.broker.Storage.Full = true
+	expectWords(t, r, Problem, "refused: storage.max_bytes is reached", "still be sending")
+	if text := words(r.summarise()); strings.Contains(text, "more can wait") {
+		t.Errorf("when full:\n%s", text)
+	}
+	r.broker.Storage.FileSystemBound = true
+	expectWords(t, r, Problem, "refused: the file system is down to storage.min_free")
+}
+
 func TestFiguresInWords(t *testing.T) {
 	for _, c := range [][2]string{
 		{Number(999), "999"}, {Number(1234567), "1,234,567"}, {Number(-123456), "-123,456"},
