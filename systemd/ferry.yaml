@@ -1,7 +1,7 @@
 # The configuration of the service. After a change, run
 #
 #     sudo ferry check --config /etc/ferry/ferry.yaml
-#     sudo systemctl reload ferry       for routes, mirrors, users and certificates
+#     sudo systemctl reload ferry       for routes, mirrors, new topics, users and certificates
 #     sudo systemctl restart ferry      for anything else
 #
 # /usr/share/doc/ferry has the manual in docs/, and examples in configs/.

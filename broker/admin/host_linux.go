@@ -17,6 +17,13 @@ func CPUTime() time.Duration {
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }
 
+// BlocksMoved counts the blocks that this process has read from and written to disks.
+func BlocksMoved() int64 {
+	var usage unix.Rusage
+	_ = unix.Getrusage(unix.RUSAGE_SELF, &usage)       // fails only on a bad argument
+	return int64(usage.Inblock) + int64(usage.Oublock) //nolint:unconvert // 32 bits wide on ARMv6
+}
+
 // DeviceWritten is the bytes that all programs have written, since boot, to the block device under dir.
 // It is not known for a file system without a device of its own.
 func DeviceWritten(dir string) (bytes int64, known bool) {

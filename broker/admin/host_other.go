@@ -20,3 +20,6 @@ func CPUTime() time.Duration {
 
 // DeviceWritten is known only on Linux.
 func DeviceWritten(string) (bytes int64, known bool) { return 0, false }
+
+// BlocksMoved is known only on Linux.
+func BlocksMoved() int64 { return 0 }

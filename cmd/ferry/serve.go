@@ -32,7 +32,7 @@ func newServeCommand() *cobra.Command {
 		Use:   "serve",
 		Short: "Run the gateway",
 		Long: `Run the gateway until SIGTERM or Ctrl-C. SIGHUP reloads routes, mirrors,
-users, certificates and log.level.
+users, certificates and log.level, and creates new topics.
 
 It needs no configuration. A file overrides the defaults, FERRY_* variables
 override the file, and flags override both.`,
@@ -65,10 +65,11 @@ type gateway struct {
 	admin  *admin.Server
 
 	catalog        *admin.Catalog
-	cluster        *cluster.Node  // nil on a single node
-	kafkaListeners []net.Listener // see listenKafka
-	routes         *route.Router  // see router
-	mirrors        *mirror.Set    // nil on a witness
+	cluster        *cluster.Node      // nil on a single node
+	kafkaListeners []net.Listener     // see listenKafka
+	routes         *route.Router      // see router
+	mirrors        *mirror.Set        // nil on a witness
+	addedTopics    []broker.TopicSpec // by reloads
 	bound          boundAddresses
 	stops          []func()
 }
@@ -145,7 +146,9 @@ func supervise(log *slog.Logger, signals <-chan os.Signal, reloads chan<- struct
 
 func (g *gateway) run(ctx context.Context, reloads <-chan struct{}, loadAgain func() (*configs.Config, error)) error {
 	running, cancel := context.WithCancel(ctx)
+	started := g.extendStart(running)
 	err := g.start(running)
+	started()
 	if err == nil {
 		releaseProgramPages()
 		g.admin.SetReady(true)

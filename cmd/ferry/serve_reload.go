@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -10,6 +12,7 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 
 	"ferry/bridge/mirror"
+	"ferry/broker"
 	"ferry/configs"
 )
 
@@ -29,10 +32,20 @@ func (g *gateway) reload(ctx context.Context, load func() (*configs.Config, erro
 		log.Error("SIGHUP: nothing was reloaded, and the gateway goes on as before", "error", err)
 		return
 	}
-	if waiting := slices.DeleteFunc(g.config.ChangedKeys(next), reloadable); len(waiting) > 0 {
+	if waiting := g.waitingKeys(next); len(waiting) > 0 {
 		log.Warn("SIGHUP: some changes take effect only at the next start", "keys", strings.Join(waiting, ", "))
 	}
 	log.Info("SIGHUP: reloaded", "routes", len(next.Routes), "mirrors", len(next.Mirrors), "users", len(next.Auth.Users))
+}
+
+// waitingKeys lists the changes that are not in force.
+func (g *gateway) waitingKeys(next *configs.Config) []string {
+	same := func(a, b broker.TopicSpec) bool { return reflect.DeepEqual(a, b) }
+	others := slices.DeleteFunc(brokerOptions(next).Topics, func(t broker.TopicSpec) bool {
+		return slices.ContainsFunc(g.addedTopics, func(added broker.TopicSpec) bool { return same(t, added) })
+	})
+	topicsInForce := slices.EqualFunc(brokerOptions(g.config).Topics, others, same)
+	return slices.DeleteFunc(g.config.ChangedKeys(next), func(key string) bool { return reloadable(key) || key == "topics" && topicsInForce })
 }
 
 func reloadable(key string) bool {
@@ -40,7 +53,7 @@ func reloadable(key string) bool {
 	return key == "log.level" || slices.Contains([]string{"routes", "mirrors", "auth", "tls"}, section)
 }
 
-// apply prepares all else before it changes the mirrors, the one step that takes effect and can fail.
+// apply prepares all else before it adds topics and changes the mirrors, the steps that take effect and can fail.
 func (g *gateway) apply(ctx context.Context, next *configs.Config) error {
 	if err := g.checkExposure(next.Auth); err != nil {
 		return err
@@ -58,6 +71,9 @@ func (g *gateway) apply(ctx context.Context, next *configs.Config) error {
 	if g.mirrors != nil {
 		ctx, cancel := context.WithTimeout(ctx, reloadTimeout)
 		defer cancel()
+		if err := g.addTopics(ctx, next); err != nil {
+			return err
+		}
 		if err := g.mirrors.Reload(ctx, next.Mirrors); errors.Is(err, mirror.ErrNotRunning) {
 			g.logs.plain.Error("SIGHUP: a mirror stays owed its records, and the next reload tries it again", "error", err)
 		} else if err != nil {
@@ -67,5 +83,22 @@ func (g *gateway) apply(ctx context.Context, next *configs.Config) error {
 	applyUsers()
 	applyRoutes()
 	g.logs.reset(next.Log.Level)
+	return nil
+}
+
+// addTopics creates the topics that are new in the file. A new route would otherwise create
+// its topic with the default number of partitions, which no later start could take back.
+func (g *gateway) addTopics(ctx context.Context, next *configs.Config) error {
+	known := slices.Concat(brokerOptions(g.config).Topics, g.addedTopics)
+	for _, spec := range brokerOptions(next).Topics {
+		if g.broker.Topic(spec.Name) != nil || slices.ContainsFunc(known, func(t broker.TopicSpec) bool { return t.Name == spec.Name }) {
+			continue
+		}
+		if _, err := g.broker.CreateTopic(ctx, spec); err == nil {
+			g.addedTopics = append(g.addedTopics, spec)
+		} else if !errors.Is(err, broker.ErrTopicExists) {
+			return fmt.Errorf("topics: %q cannot be created: %w", spec.Name, err)
+		}
+	}
 	return nil
 }

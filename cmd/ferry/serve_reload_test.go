@@ -60,3 +60,29 @@ func TestSIGHUPReloadsRoutesAndMirrorsOrNothing(t *testing.T) {
 		})
 	}
 }
+
+func TestAReloadCreatesANewTopicBeforeItsRouteCan(t *testing.T) {
+	g := harness.Start(t, "topics: [old]")
+	reloads := 0
+	reload := func(topics string) {
+		t.Helper()
+		g.Configure("routes: [{match: '#', topic: alarms}]\ntopics: " + topics)
+		_ = syscall.Kill(g.Pid(), syscall.SIGHUP)
+		reloads++
+		g.Await("the reload", func() error {
+			if strings.Count(g.Logs(), "SIGHUP: reloaded") < reloads {
+				return errors.New("not logged yet")
+			}
+			return nil
+		})
+	}
+	reload("[{name: alarms, partitions: 1, retention: 1h}, old]")
+	reload("[{name: alarms, partitions: 1, retention: 1h}, old]")
+	_, described := runHere(t, "topics", "--bootstrap-server", g.KafkaAddr, "--describe", "--topic", "alarms")
+	expectText(t, described, "PartitionCount: 1", "retention.ms=3600000")
+	if strings.Contains(g.Logs(), "at the next start") {
+		t.Errorf("it asks for a restart:\n%s", g.Logs())
+	}
+	reload("[{name: alarms, partitions: 2, retention: 1h}, old]")
+	expectText(t, g.Logs(), `only at the next start" keys=topics`+"\n")
+}

@@ -2,10 +2,19 @@ package main
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
+
+	"ferry/broker/admin"
+)
+
+// A start that has used the disk in the last startCheck is given startGrace more.
+const (
+	startCheck = 15 * time.Second
+	startGrace = 5 * time.Minute
 )
 
 // feedsPerTimeout leaves a slow card most of the watchdog's time for one sync.
@@ -15,6 +24,30 @@ const feedsPerTimeout = 8
 func notify(log *slog.Logger, state string) {
 	if _, err := daemon.SdNotify(false, state); err != nil {
 		log.Warn("cannot reach systemd's notification socket", "error", err)
+	}
+}
+
+// extendStart keeps systemd from ending a long recovery, which would only begin again, and be ended again.
+func (g *gateway) extendStart(ctx context.Context) (started func()) {
+	ctx, started = context.WithCancel(ctx)
+	go whileBusy(ctx, admin.BlocksMoved, func() { notify(g.log, fmt.Sprintf("EXTEND_TIMEOUT_USEC=%d", startGrace.Microseconds())) })
+	return started
+}
+
+// whileBusy calls extend after each startCheck in which the work has risen.
+func whileBusy(ctx context.Context, work func() int64, extend func()) {
+	ticker := time.NewTicker(startCheck)
+	defer ticker.Stop()
+	for last := work(); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+		}
+		if now := work(); now != last {
+			last = now
+			extend()
+		}
 	}
 }
 

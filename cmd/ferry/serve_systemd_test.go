@@ -36,7 +36,7 @@ func TestSystemdHearsOfEachState(t *testing.T) {
 			n, err := socket.Read(buf)
 			if got := string(buf[:n]); strings.HasPrefix(got, want) {
 				return
-			} else if got != "WATCHDOG=1" {
+			} else if got != "WATCHDOG=1" && !strings.HasPrefix(got, "EXTEND_TIMEOUT_USEC=") {
 				t.Fatalf("waiting for %s: got %q, %v", want, got, err)
 			}
 		}
@@ -70,6 +70,21 @@ func TestTheWatchdogStarvesWhileTheAppendPathHangs(t *testing.T) {
 		alive.Store(true)
 		if time.Sleep(time.Minute); feeds.Load() != feedsPerTimeout {
 			t.Errorf("fed %d times once alive", feeds.Load())
+		}
+	})
+}
+
+func TestAStartIsExtendedOnlyWhileItUsesTheDisk(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var blocks, extensions atomic.Int64
+		go whileBusy(t.Context(), blocks.Load, func() { extensions.Add(1) })
+		time.Sleep(time.Second)
+		for range 100 {
+			blocks.Add(1)
+			time.Sleep(startCheck)
+		}
+		if time.Sleep(time.Hour); extensions.Load() != 100 {
+			t.Errorf("%d extensions for 100 busy spells and an hour's hang", extensions.Load())
 		}
 	})
 }
