@@ -43,7 +43,7 @@ dropped, refused, left unrouted or deduplicated.
 The exit status is 0 if all is well or there are only warnings, 2 if there is
 a problem, and 1 if the gateway could not be asked.`,
 		Example: `  ferry status
-  ferry status --url gw-7.local:8090 --topics
+  ferry status --url gw-7:8090 --topics
   ferry status --strict >/dev/null || echo "look at the gateway"
   ferry status --json | jq '.outlook.mirrors[].oldest_seconds'`,
 		Args: cobra.NoArgs,
