@@ -12,9 +12,9 @@ const (
 	// amortisedBytes is the size of commit beyond which waiting for more saves
 	// the card nothing.
 	amortisedBytes = 128 << 10
-	// A log that adds directBytes to a commit of bulkBytes is synced by itself,
-	// which is cheaper than writing it twice. Smaller commits are quicker with one sync.
-	directBytes, bulkBytes = 48 << 10, 256 << 10
+	// directBytes is how much one log must add to a commit before a sync of its own is cheaper than
+	// writing it twice. Where syncs are quick, it is enough that the commit has that much.
+	directBytes, quickDirectBytes = 256 << 10, 48 << 10
 	// maxGather bounds the wait for senders that were just acknowledged.
 	maxGather = 10 * time.Millisecond
 )
@@ -141,13 +141,18 @@ func (c *committer) take() *group {
 		for _, ch := range a.chunks {
 			a.bytes += len(ch.batches)
 		}
-		a.direct = a.bytes > 0 && (!fits || (a.bytes >= directBytes && g.bytes >= bulkBytes && !g.atomic))
+		a.direct = a.bytes > 0 && (!fits || (c.worthOwnSync(a.bytes, g.bytes) && !g.atomic))
 		g.appends[i] = a
 	}
 	if c.cutDue(int64(g.bytes)) {
 		g.cut = c.beginCut(c.owner.Snapshot())
 	}
 	return g
+}
+
+func (c *committer) worthOwnSync(logBytes, commitBytes int) bool {
+	quick := c.gatherTime < maxGather
+	return logBytes >= directBytes || (quick && logBytes >= quickDirectBytes && commitBytes >= directBytes)
 }
 
 // persist makes a group durable and returns how much of the journal it took.
