@@ -18,4 +18,7 @@ func (s *Server) Sabotage(key kmsg.Key) {
 // ServeConn serves one connection to its end.
 func (s *Server) ServeConn(nc net.Conn) { newConn(s, nc, 0, address{"localhost", 9092}).serve() }
 
+// Foreseen counts the fetches that were served from what had been read ahead.
+func (s *Server) Foreseen() int64 { return s.counters.foreseen.Load() }
+
 func init() { joinPatience = 0 }

@@ -57,6 +57,7 @@ func (f *fetching) takeAhead() bool {
 	}
 	if c.ahead = nil; ahead.expiry.Stop() {
 		if c.lease = ahead.lease; f.copyFrom(ahead) {
+			c.server.counters.foreseen.Add(1)
 			return true
 		}
 		f.dropRecords()

@@ -28,6 +28,7 @@ func TestWhatWasReadAheadServesOnlyTheRequestThatAsksForIt(t *testing.T) {
 	const oneBatch, twoBatches = 1500, 2500
 	after := func(second *kmsg.FetchRequest, between ...kmsg.Request) kmsg.Response {
 		c, requests := r.dial(), slices.Concat([]kmsg.Request{fetch(twoBatches, 0, 0)}, between)
+		defer c.Close()
 		for _, req := range requests {
 			c.Send(req)
 		}
@@ -51,6 +52,8 @@ func TestWhatWasReadAheadServesOnlyTheRequestThatAsksForIt(t *testing.T) {
 	} {
 		same(t, name, fetchedValues(t, after(c.second)), c.want)
 	}
+	before := r.Kafka.Foreseen()
+	r.await("a fetch is served from what was read ahead", func() bool { return after(rotated) != nil && r.Kafka.Foreseen() > before })
 	deleted := after(fetch(twoBatches, 2, 2), kt.DeleteRecords("t", 4)).(*kmsg.FetchResponse).Topics[0].Partitions[0]
 	same(t, "error after a deletion", deleted.ErrorCode, kerr.OffsetOutOfRange.Code)
 	same(t, "bytes after a deletion", len(deleted.RecordBatches), 0)

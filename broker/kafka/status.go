@@ -33,9 +33,9 @@ type Status struct {
 }
 
 type counters struct {
-	refused, dropped, panics                       atomic.Int64
-	requests, waitingFetches, fetchedBytes         atomic.Int64
-	producedRecords, producedBytes, refusedBatches atomic.Int64
+	refused, dropped, panics                         atomic.Int64
+	requests, waitingFetches, fetchedBytes, foreseen atomic.Int64
+	producedRecords, producedBytes, refusedBatches   atomic.Int64
 }
 
 // Status reports the listener's present state.
