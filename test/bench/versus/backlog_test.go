@@ -22,15 +22,16 @@ type restartable interface {
 	Pid() int
 }
 
-// BenchmarkBacklog fills a server while its uplink is down, and then kills it under load, again and again.
+// BenchmarkBacklog fills a server while its uplink is down, and then kills it, again and again.
 // Ferry's backlog is then drained into a second Ferry and read back there.
 func BenchmarkBacklog(b *testing.B) {
 	table("Start to first acknowledgement after SIGKILL", "", "Waiting", "Milliseconds", "CPU µs to store one", "Peak RSS, MiB", "Drained a second", "CPU µs to drain one")
 	if wanted("NATS") {
 		within(b, func(t testing.TB) {
 			n := peers.StartNATS(t, "")
-			subscribed(t, n.MQTTAddr, n.Pid())
-			filled, restarts, _ := fillAndKill(t, n, n.MQTTAddr, 1_000_000)
+			s := subscribed(t, n.MQTTAddr, n.Pid())
+			filled, restarts, acked := fillAndKill(t, n, n.MQTTAddr, 1_000_000)
+			acked.Expect(t, s.readBack(acked.Count))
 			row("NATS", 1e6, restarts, filled.microseconds[0], filled.peakMiB[0], "", "")
 		})
 	}
@@ -54,9 +55,12 @@ func ferryBacklog(t testing.TB, waiting int) {
 	var drained cost
 	drained.meter(t, g.Pid(), func() int {
 		link.SetMode(faultproxy.Pass)
+		deadline := time.Now().Add(30 * time.Minute)
 		var status struct{ Mirrors []struct{ Backlog int64 } }
 		for g.Status(&status); status.Mirrors[0].Backlog > 0; g.Status(&status) {
-			time.Sleep(100 * time.Millisecond)
+			if time.Sleep(100 * time.Millisecond); time.Now().After(deadline) {
+				t.Fatalf("%d records do not drain", status.Mirrors[0].Backlog)
+			}
 		}
 		return acked.Count
 	})

@@ -3,6 +3,7 @@
 package versus
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"path/filepath"
@@ -12,27 +13,31 @@ import (
 	"ferry/storage/vfs"
 )
 
-// BenchmarkDisk measures the physical limit: one writer that appends a block and syncs it, over and over.
+// BenchmarkDisk measures the physical limit: one writer that writes a block of readings and syncs it, over and over.
 func BenchmarkDisk(b *testing.B) {
-	table("The disk alone", "Block", "Syncs a second", "MB a second", "200-byte records a second")
+	table("The disk alone", "Block", "Appended and synced, a second", "Overwritten and synced, a second", "200-byte records a second, at best")
+	text := bytes.Join(fixedSizeReadings(b), nil)
 	for _, size := range []int{4 << 10, 256 << 10, 1 << 20} {
-		var rate series
+		var appended, overwritten series
 		for range *rounds {
-			within(b, func(t testing.TB) { rate = append(rate, appendAndSync(t, make([]byte, size))) })
+			within(b, func(t testing.TB) {
+				file, err := vfs.OS.OpenWrite(filepath.Join(t.TempDir(), "log"))
+				must(t, err)
+				defer file.Close()
+				blocks := min(1000, 128<<20/size)
+				appended = append(appended, syncsASecond(t, file, text[:size], blocks))
+				overwritten = append(overwritten, syncsASecond(t, file, text[:size], blocks))
+			})
 		}
-		bytes := rate.median() * float64(size)
-		row(fmt.Sprint(size>>10, " KiB"), rate, bytes/1e6, bytes/recordSize)
+		row(fmt.Sprint(size>>10, " KiB"), appended, overwritten, max(appended.median(), overwritten.median())*float64(size)/recordSize)
 	}
 }
 
-func appendAndSync(t testing.TB, block []byte) (perSecond float64) {
-	file, err := vfs.OS.OpenWrite(filepath.Join(t.TempDir(), "log"))
-	must(t, err)
-	defer file.Close()
-	began, syncs := time.Now(), 0
-	for ; time.Since(began) < time.Second; syncs++ {
-		_, err := file.WriteAt(block, int64(syncs)*int64(len(block)))
+func syncsASecond(t testing.TB, file vfs.File, block []byte, blocks int) float64 {
+	began := time.Now()
+	for i := range blocks {
+		_, err := file.WriteAt(block, int64(i*len(block)))
 		must(t, errors.Join(err, file.Sync()))
 	}
-	return float64(syncs) / time.Since(began).Seconds()
+	return float64(blocks) / time.Since(began).Seconds()
 }

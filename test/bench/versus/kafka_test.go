@@ -36,14 +36,17 @@ type kafkaClient struct {
 }
 
 func BenchmarkKafka(b *testing.B) {
-	clients := []kafkaClient{{"franz-go", produceWithClient, fetchWithClient}, {"prepared requests", produceRaw, fetchRaw}}
+	clients := []kafkaClient{{"prepared requests", produceRaw, fetchRaw}, {"franz-go", produceWithClient, fetchWithClient}}
 	g := startFerry(b, roomy)
 	names, addrs, pids := []string{"Ferry"}, []string{g.KafkaAddr}, []int{g.Pid()}
 	if wanted("Kafka") {
-		// The JVM flags of Kafka's start script, and its default threads.
+		// The JVM flags of Kafka's start script, its default threads, and socket buffers that the kernel tunes.
 		k := peers.StartKafka(b, peers.KafkaOptions{
-			JVMFlags:   []string{"-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20", "-XX:InitiatingHeapOccupancyPercent=35"},
-			Properties: map[string]string{"num.network.threads": "3", "num.io.threads": "8", "log.segment.delete.delay.ms": "0"},
+			JVMFlags: []string{"-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20", "-XX:InitiatingHeapOccupancyPercent=35"},
+			Properties: map[string]string{
+				"num.network.threads": "3", "num.io.threads": "8", "log.segment.delete.delay.ms": "0",
+				"socket.send.buffer.bytes": "-1", "socket.receive.buffer.bytes": "-1",
+			},
 		})
 		names, addrs, pids = append(names, "Apache Kafka"), append(addrs, k.DirectAddr), append(pids, k.Pid())
 	}

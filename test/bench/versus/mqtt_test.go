@@ -37,6 +37,7 @@ func (c *cost) publish(t testing.TB, who contender, tr traffic) {
 		c.meter(t, s.pid, func() int { return fleet.For(measured, tr.window) })
 		if s.readBack != nil {
 			fleet.Acked.Expect(t, s.readBack(fleet.Acked.Count))
+			c.peakMiB[len(c.peakMiB)-1] = load.PeakMiB(t, s.pid)
 		}
 	})
 }
@@ -73,6 +74,9 @@ func BenchmarkSlowSync(b *testing.B) {
 	}}
 	rate := race(b, fmt.Sprintf("Syncs slowed by %v, %v", delay, windowed), windowed, slowed)[0].rate
 	limit := float64(windowed.Connections*windowed.window) / delay.Seconds()
+	if rate.median() > limit {
+		b.Fatal("the syncs were not slowed")
+	}
 	fmt.Printf("\nThat is %.0f%% of the limit of %s a second.\n", 100*rate.median()/limit, figure(limit))
 }
 

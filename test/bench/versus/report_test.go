@@ -79,15 +79,16 @@ func (c *cost) meter(t testing.TB, pid int, work func() int) {
 // compare prints each server's cost beside that of the first, which is Ferry.
 func compare(title string, names []string, costs []cost) {
 	chart(title, names, costs)
-	table(title, "", "A second", "Ferry's lead", "CPU µs each", "Peak RSS, MiB", "Generator, % of a core")
+	table(title, "", "A second", "Ferry's lead", "CPU µs each", "× Ferry's", "Peak RSS, MiB", "Generator, % of a core")
 	for i, c := range costs {
 		if len(c.rate) == 0 {
 			continue
 		}
-		lead := ""
+		lead, dearer := "", ""
 		if i > 0 && len(costs[0].rate) > 0 {
 			lead = figure(costs[0].rate.median()/c.rate.median()) + "×"
+			dearer = figure(c.microseconds.median() / costs[0].microseconds.median())
 		}
-		row(names[i], c.rate, lead, c.microseconds.median(), slices.Max(c.peakMiB), c.generatorBusy.median())
+		row(names[i], c.rate, lead, c.microseconds.median(), dearer, slices.Max(c.peakMiB), c.generatorBusy.median())
 	}
 }

@@ -4,6 +4,7 @@ package versus
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -20,6 +21,7 @@ func BenchmarkScale(b *testing.B) {
 		{"Usual: 16 partitions, 10 routes, 200 devices on 50 connections", 16, 10, 50, 4},
 		{"160 partitions", 160, 10, 50, 4},
 		{"100 routes", 16, 100, 50, 4},
+		{"2,000 devices", 16, 10, 50, 40},
 		{"2,000 devices on 500 connections", 16, 10, 500, 4},
 	}
 	costs := make([]cost, len(sites))
@@ -38,6 +40,6 @@ func BenchmarkScale(b *testing.B) {
 	}
 	table("Ten times the usual", "", "A second", "CPU µs each", "Against the usual", "Peak RSS, MiB")
 	for i, c := range costs {
-		row(sites[i].name, c.rate, c.microseconds.median(), c.microseconds.median()/costs[0].microseconds.median(), c.peakMiB.median())
+		row(sites[i].name, c.rate, c.microseconds.median(), c.microseconds.median()/costs[0].microseconds.median(), slices.Max(c.peakMiB))
 	}
 }
