@@ -10,8 +10,13 @@ import (
 	"ferry/bridge/source"
 )
 
+// stopped says that storage has lately taken nothing, and would take nothing.
+func (r *report) stopped() bool { return r.refusing() && r.outlook.StoredPerSecond == 0 }
+
 func (r *report) answerIngest(w *writer) {
 	switch o := r.outlook; {
+	case r.stopped():
+		w.answer("Ingest", "stopped by storage")
 	case o.StoredPerSecond > 0:
 		w.answer("Ingest", "%s", recordRate(o.StoredPerSecond))
 	case o.LastStored != nil:
@@ -67,7 +72,7 @@ func (r *report) answerMirrors(w *writer) {
 	}
 	for i, m := range r.mirrors {
 		answerLink(w, m, r.outlook.Mirrors[i])
-		answerBacklog(w, m, r.outlook.Mirrors[i])
+		r.answerBacklog(w, m, r.outlook.Mirrors[i])
 	}
 }
 
@@ -124,7 +129,7 @@ func answerMirroredTopics(w *writer, m mirror.Status) {
 	}
 }
 
-func answerBacklog(w *writer, m mirror.Status, o mirrorOutlook) {
+func (r *report) answerBacklog(w *writer, m mirror.Status, o mirrorOutlook) {
 	if o.Course == backlogEmpty {
 		w.answer("Backlog", "none")
 		return
@@ -140,7 +145,7 @@ func answerBacklog(w *writer, m mirror.Status, o mirrorOutlook) {
 		w.detail("shrinking by %s, but the daily budget will run out first", recordRate(-o.GrowthPerSecond))
 	case o.DrainedInSeconds != nil:
 		w.detail("drained in about %s, shrinking by %s", period(*o.DrainedInSeconds), recordRate(-o.GrowthPerSecond))
-	case o.Course == backlogGrowing:
+	case o.Course == backlogGrowing && !r.stopped():
 		w.detail("not draining: growing by %s", recordRate(o.GrowthPerSecond))
 	default:
 		w.detail("not draining")
@@ -159,8 +164,7 @@ func andOthers(devices int) string {
 
 // deaf says that a device's silence may be the gateway's doing: only what is stored counts as heard.
 func (r *report) deaf() bool {
-	disk := r.broker.Storage
-	return disk.Full || disk.Fault != "" || r.hanging() || r.mqtt.HeldConnections > 0 ||
+	return r.refusing() || r.mqtt.HeldConnections > 0 ||
 		slices.ContainsFunc(r.sources, func(s source.Status) bool { return !s.Connected || s.Held != "" })
 }
 

@@ -18,6 +18,10 @@ const (
 
 func (r *report) hanging() bool { return r.broker.Storage.WritingSeconds >= hangSeconds }
 
+func (r *report) refusing() bool {
+	return r.broker.Storage.Full || r.broker.Storage.Fault != "" || r.hanging()
+}
+
 func (r *report) answerDisk(w *writer) {
 	disk, o := r.broker.Storage, r.outlook.Disk
 	switch {

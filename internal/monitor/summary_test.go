@@ -90,6 +90,15 @@ func TestAFullDiskNamesItsLimitPromisesNoRoomAndExcusesQuietDevices(t *testing.T
 	expectWords(t, r, Problem, "refused: the file system is down to storage.min_free")
 }
 
+func TestABacklogDoesNotGrowOnceStorageHasStoppedIngest(t *testing.T) {
+	r := wellReport()
+	r.mirrors[0].Link, r.mirrors[0].Backlog = "down", 3000
+	r.outlook.LastStored, r.outlook.Mirrors[0] = new(50.0), mirrorOutlook{Course: backlogGrowing, GrowthPerSecond: 49}
+	expectWords(t, r, Problem, "Ingest: idle for 50s", "growing by 49")
+	r.broker.Storage.Full = true
+	expectWords(t, r, Problem, "Ingest: stopped by storage", "old; not draining\n")
+}
+
 func TestFiguresInWords(t *testing.T) {
 	for _, c := range [][2]string{
 		{Number(999), "999"}, {Number(1234567), "1,234,567"}, {Number(-123456), "-123,456"},
