@@ -16,9 +16,10 @@ const (
 	slackBytes = 64 << 10
 	// giveUpFor spares a full store a search for room at every append.
 	giveUpFor = 100 * time.Millisecond
-	// patienceForRoom bounds how long an append waits for room to be made.
-	patienceForRoom = 20 * time.Second
 )
+
+// patienceForRoom bounds how long an append waits for room to be made.
+var patienceForRoom = 20 * time.Second
 
 // victim is a segment that could go to make room.
 type victim struct {
