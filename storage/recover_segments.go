@@ -17,6 +17,8 @@ type logLoader struct {
 	entries    map[int64]segmentEntry
 	files      map[int64]onDisk
 	journalled map[int64]journalled
+	// covered are the segments with frames in the journal that a checkpoint has covered.
+	covered map[int64]bool
 	// checkpointed is the end of what the entries cover.
 	checkpointed int64
 	severed      []int64 // the bases of entries that lie beyond a stump
@@ -41,7 +43,7 @@ func (ld *logLoader) list() error {
 	if err != nil {
 		return err
 	}
-	ld.files = make(map[int64]onDisk)
+	ld.files, ld.covered = make(map[int64]onDisk), make(map[int64]bool)
 	for _, e := range names {
 		if base, suffix, ok := parseSegmentName(e.Name); ok && suffix == logSuffix {
 			ld.files[base] = onDisk{e.Size, e.Allocated}
@@ -93,6 +95,7 @@ func (ld *logLoader) redo(f recordsFrame) error {
 	entry, known := ld.entries[f.base]
 	first := batch.Batch(f.batches).BaseOffset()
 	if (known && (first < entry.End || entry.Rewriting)) || (!known && first < ld.checkpointed && ld.segmentAt(f.base) == nil) {
+		ld.covered[f.base] = true
 		return nil
 	}
 	seg := ld.segmentFor(f.base)
@@ -172,6 +175,10 @@ func (ld *logLoader) recoverSegment(i int) error {
 	entry, known := ld.entries[seg.base]
 	file, redone := ld.files[seg.base], ld.journalled[seg.base]
 	last := i == len(ld.segments)-1
+	if ld.covered[seg.base] {
+		// It may not go before those frames have, or the next recovery would bring it back.
+		s.markDirty(ld.Log, seg)
+	}
 	switch {
 	case known && !entry.Rewriting && file.size == entry.Size && (last || file.allocated <= segmentCharge(entry.Size)):
 		return nil

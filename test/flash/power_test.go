@@ -3,9 +3,11 @@ package flash
 import (
 	"fmt"
 	"math/rand/v2"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 
 	"ferry/broker"
 	"ferry/storage/vfs"
@@ -57,4 +59,38 @@ func TestPowerCutAtEveryCallAroundANewTopicAndARoll(t *testing.T) {
 		wantOffsets(t, "lost", after.missing(c.acked), nil)
 		must(t, after.Close())
 	}
+}
+
+// After a crash in mid-checkpoint, the next checkpoint covers records that stay in the journal.
+func TestARemovedSegmentDoesNotComeBackFromTheJournal(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newRig(t, segmentBytes(4096), func(o *broker.Options) { o.Mirrors, o.ManualUpkeep = nil, true })
+		r.checkpoint()
+		r.add(1, 1, 1000)
+		var midCheckpoint *vfs.Mem
+		r.disk().SetHook(func(op vfs.Op, path string) error {
+			if op == vfs.OpSync && strings.HasSuffix(path, ".log") && midCheckpoint == nil {
+				r.add(1, 1, 1000)
+				midCheckpoint = r.disk().Kill()
+			}
+			return nil
+		})
+		r.checkpoint()
+
+		r = r.on(t, midCheckpoint)
+		synctest.Wait()
+		r.add(1, 1, 3000) // begins a second segment
+		r = r.on(t, r.disk().Kill())
+		must(t, r.partition().DeleteRecords(r.ctx(), 2))
+		r.upkeep()
+		if left := files(t, r.disk(), dataDir+"/topics", ".log"); len(left) != 1 {
+			t.Fatalf("upkeep left %v", left)
+		}
+
+		r = r.on(t, r.disk().Kill())
+		if left, incidents := files(t, r.disk(), dataDir+"/topics", ".log"), r.Status().Storage.Incidents; len(left) != 1 || len(incidents) > 0 {
+			t.Errorf("the start left %v, and reported %q", left, incidents)
+		}
+		wantOffsets(t, "missing", r.missing(3), span(0, 2))
+	})
 }
