@@ -10,6 +10,11 @@ NODE_TOOLS := $(FERRY_PEERS)/node/node_modules/.bin
 # Empty where there is no C compiler or no race detector. `make test RACE=` turns it off.
 RACE ?= $(shell [ "$$(go env CGO_ENABLED)" = 1 ] && go list -race errors >/dev/null 2>&1 && echo -race)
 
+# Watching the inner loops of the compression libraries would double the tests' time.
+RACE_FLAGS = $(if $(RACE),$(RACE) $(foreach module,klauspost pierrec,-gcflags=github.com/$(module)/...=-race=false))
+# `make lint` runs go vet.
+GO_TEST := go test -vet=off
+
 # Every go command, also one that a test starts, gets the same flags and so shares the build cache.
 GO_ENV := CGO_ENABLED=0 GOFLAGS="$(shell go env GOFLAGS) -trimpath"
 
@@ -41,10 +46,10 @@ demo: build
 	bin/ferry demo $(ARGS)
 
 test:
-	$(TEST_ENV) $(if $(RACE),CGO_ENABLED=1) go test $(RACE) $(ARGS) ./...
+	$(TEST_ENV) $(if $(RACE),CGO_ENABLED=1) $(GO_TEST) $(RACE_FLAGS) $(ARGS) ./...
 
 test-32:
-	$(TEST_ENV) GOARCH=386 go test $(ARGS) ./...
+	$(TEST_ENV) GOARCH=386 $(GO_TEST) $(ARGS) ./...
 
 lint: linter lint-js
 	@unformatted=$$(gofmt -l $(wildcard */)) && [ -z "$$unformatted" ] || { echo "run gofmt -w on: $$unformatted"; exit 1; }
@@ -91,14 +96,14 @@ peers:
 	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh
 
 interop: peers
-	$(TEST_ENV) go test -tags interop -count=1 -timeout 30m $(ARGS) ./test/interop/$(or $(SUITE),...)
+	$(TEST_ENV) $(GO_TEST) -tags interop -count=1 -timeout 30m $(ARGS) ./test/interop/$(or $(SUITE),...)
 
 test-packages: package
-	$(TEST_ENV) go test -tags interop -count=1 $(ARGS) ./test/packages
+	$(TEST_ENV) $(GO_TEST) -tags interop -count=1 $(ARGS) ./test/packages
 
 bench: peers
 	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh nats
-	$(TEST_ENV) go test -tags bench -timeout 0 -p 1 -v -bench . -benchtime 1x ./test/bench/$(or $(SUITE),...) $(ARGS)
+	$(TEST_ENV) $(GO_TEST) -tags bench -timeout 0 -p 1 -v -bench . -benchtime 1x ./test/bench/$(or $(SUITE),...) $(ARGS)
 
 clean:
 	rm -rf bin dist
