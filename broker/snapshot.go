@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"ferry/broker/dedup"
 	"ferry/storage"
@@ -20,6 +21,8 @@ const (
 	// archivedKey holds how many keys the dedup files had at the last checkpoint,
 	// and then a 1 if they are tagged with their partitions, as in a cluster.
 	archivedKey = "broker/archived-guids"
+	// replayPatience is how long a start waits, in all, for reads of the logs' tails.
+	replayPatience = 4 * time.Second
 )
 
 // guids is the dedup window with its copy on disk.
@@ -95,6 +98,7 @@ func (b *Broker) loadSnapshot() error {
 	if !whole {
 		from = b.newestRecords()
 	}
+	patience := replayPatience
 	for p := range b.catalog.Load().eachPartition {
 		start, rebuilding := from[p]
 		if tail := p.log.RecoveryPoint(); !rebuilding || (tail < start && !recovery.StateLost) {
@@ -106,7 +110,7 @@ func (b *Broker) loadSnapshot() error {
 		if p.replica != nil && (recovery.StateLost || recovery.JournalDamaged) {
 			p.notes.MissedTo = p.DurableEnd()
 		}
-		if err := b.replay(p, start, recovery.StateLost || recovery.JournalDamaged); err != nil {
+		if err := b.replayPatiently(p, start, recovery.StateLost || recovery.JournalDamaged, &patience); err != nil {
 			b.log.Warn("could not read a partition's newest records; a resend of them may be stored again",
 				"topic", p.topic.name, "partition", p.index, "error", err)
 			b.producers.doubt(func(pr *producer) bool { return pr.key.partition == p })
@@ -213,8 +217,19 @@ func (b *Broker) newestRecords() map[*Partition]int64 {
 	return from
 }
 
-// replay teaches the producer table and the dedup window what p holds from offset on.
-func (b *Broker) replay(p *Partition, offset int64, incomplete bool) error {
+// replayPatiently waits for a failing read to pass, since giving up lets duplicates in.
+func (b *Broker) replayPatiently(p *Partition, offset int64, incomplete bool, patience *time.Duration) (err error) {
+	for pause := time.Millisecond; ; pause *= 2 {
+		if offset, err = b.replay(p, offset, incomplete); err == nil || pause > *patience {
+			return err
+		}
+		*patience -= pause
+		time.Sleep(pause)
+	}
+}
+
+// replay teaches the producer table and the dedup window what p holds from offset on. It returns how far it got.
+func (b *Broker) replay(p *Partition, offset int64, incomplete bool) (int64, error) {
 	t := p.topic
 	header := t.Settings().GUIDHeader
 	remember := func(r *batch.Record) error {
@@ -224,13 +239,15 @@ func (b *Broker) replay(p *Partition, offset int64, incomplete bool) error {
 		}
 		return nil
 	}
-	return p.eachBatch(context.Background(), offset, p.DurableEnd(), func(stored batch.Batch) error {
+	err := p.eachBatch(context.Background(), offset, p.DurableEnd(), func(stored batch.Batch) error {
 		b.producers.replay(p, stored, incomplete)
 		if b.opts.DedupWindow > 0 {
 			_ = stored.Each(maxStoredRecord, remember) // at worst a repeat is stored
 		}
+		offset = stored.NextOffset()
 		return nil
 	})
+	return offset, err
 }
 
 // writeAll writes ops that need not be atomic, however many there are.

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"testing/synctest"
 
@@ -93,4 +94,40 @@ func TestARemovedSegmentDoesNotComeBackFromTheJournal(t *testing.T) {
 		}
 		wantOffsets(t, "missing", r.missing(3), span(0, 2))
 	})
+}
+
+func TestAFailedReadAtTheStartLetsNoRepeatIn(t *testing.T) {
+	r := newRig(t)
+	send := func() (repeat bool) {
+		messages := []broker.Message{{Partition: r.partition(), GUID: []byte("reading-1")}}
+		must(t, r.await(r.Append(r.ctx(), messages)))
+		return messages[0].Repeat
+	}
+	send()
+	image, survived := r.disk().Kill(), 0
+	for failing := range int32(6) {
+		var opens atomic.Int32
+		disk := image.Kill()
+		disk.SetHook(func(op vfs.Op, path string) error {
+			if op == vfs.OpOpen && strings.HasSuffix(path, ".log") && opens.Add(1) == failing+1 {
+				return syscall.EIO
+			}
+			return nil
+		})
+		r.options.FS = disk
+		b, err := broker.Open(r.options)
+		if err != nil {
+			continue // the next start will do
+		}
+		if opens.Load() > failing {
+			survived++
+		}
+		if r.Broker = b; !send() {
+			t.Errorf("after read %d failed, the resend was stored again", failing)
+		}
+		must(t, b.Close())
+	}
+	if survived == 0 {
+		t.Error("no start got past a failed read")
+	}
 }
