@@ -29,7 +29,8 @@ func Open(opts Options) (*Store, error) {
 		logs:    make(map[logKey]*Log),
 		overlay: overlay{recent: make(map[string][]byte)},
 		kick:    make(chan struct{}, 1), changed: make(chan struct{}, 1),
-		stop: make(chan struct{}), committerFailed: make(chan struct{}),
+		files: make(slowLock, 1),
+		stop:  make(chan struct{}), committerFailed: make(chan struct{}),
 	}
 	s.cuts.dirty = make(map[*segment]*Log)
 	s.open = s.newGroup()

@@ -92,7 +92,7 @@ type Store struct {
 	}
 
 	// files orders the checkpoint against whatever creates or removes a log's folder.
-	files sync.Mutex
+	files slowLock
 
 	mu        sync.Mutex // the update lock; guards all below
 	tx        Tx
@@ -278,3 +278,9 @@ func signal(ch chan<- struct{}) {
 	default:
 	}
 }
+
+// slowLock is a mutex whose holder may sleep. Under testing/synctest, time stands still while anyone waits for a sync.Mutex.
+type slowLock chan struct{}
+
+func (l slowLock) Lock()   { l <- struct{}{} }
+func (l slowLock) Unlock() { <-l }
