@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/bits"
 	"os"
 	"path/filepath"
 	"runtime/debug"
@@ -36,7 +37,21 @@ func badgerOptions(dir string, log *slog.Logger) badger.Options {
 		WithChecksumVerificationMode(options.OnBlockRead).
 		WithDetectConflicts(false).WithMetricsEnabled(false)
 	opts.TableSizeMultiplier = 1 // or a compaction would grow with the state
+	if bits.UintSize == 32 {
+		return withinOneBuffer(opts)
+	}
 	return opts
+}
+
+// withinOneBuffer avoids a fault in ristretto's allocator, which Badger builds tables with. In 32-bit
+// code it starts over when its first buffer is full, so that later blocks overwrite earlier ones.
+// That buffer is twice the table size, rounded up to a power of two: here 1 MiB.
+func withinOneBuffer(opts badger.Options) badger.Options {
+	return opts.
+		WithBaseTableSize(256<<10 + 1).
+		WithBlockSize(MaxKey + chunkSize + 4<<10). // no block regrows, so a table takes at most twice its size
+		WithMemTableSize(256 << 10).               // which makes tables of at most 333 KiB
+		WithNumLevelZeroTablesStall(3)             // four would be merged into one of any size
 }
 
 // Open opens the state folder, creating it if it is missing, and checks all of

@@ -250,3 +250,21 @@ func TestAFailedTransactionIsFollowedByAReopening(t *testing.T) {
 	want.check(t, db)
 	want.check(t, mustOpen(t, killedCopy(t, dir)))
 }
+
+// These sizes waste the most room in Badger's blocks. See withinOneBuffer.
+func TestTablesOfAwkwardEntriesAreSound(t *testing.T) {
+	t.Parallel()
+	for _, shape := range []struct{ key, value int }{{0, 2100}, {0, 4400}, {0, 8800}, {2200, chunkSize}, {MaxKey - 20, chunkSize}} {
+		dir, rng, want := stateDir(t), rand.New(rand.NewPCG(5, 5)), model{}
+		db := mustOpen(t, dir)
+		for range 4 {
+			ops := randomOps(rng, 600<<10/(shape.key+shape.value), 100_000, shape.value)
+			for i := range ops {
+				ops[i].Key += strings.Repeat("k", shape.key)
+			}
+			want.apply(t, db, ops)
+		}
+		must(t, db.Close())
+		want.check(t, mustOpen(t, dir))
+	}
+}
