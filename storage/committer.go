@@ -15,8 +15,9 @@ const (
 	// directBytes is how much one log must add to a commit before a sync of its own is cheaper than
 	// writing it twice. Where syncs are quick, it is enough that the commit has that much.
 	directBytes, quickDirectBytes = 256 << 10, 48 << 10
-	// maxGather bounds the wait for senders that were just acknowledged.
-	maxGather = 10 * time.Millisecond
+	// maxGather bounds the wait for senders that were just acknowledged. Below minGather
+	// there is none: Go's timers would stretch it to longer than the sync that it saves.
+	minGather, maxGather = time.Millisecond, 10 * time.Millisecond
 )
 
 // committer is the one goroutine that writes commits.
@@ -117,7 +118,7 @@ func (c *committer) due() time.Time {
 	}
 	hurried, expected := g.commit.hurried.Load(), g.commit.expected.Load()
 	gathered := c.finished
-	if hurried < expected {
+	if hurried < expected && c.gatherTime >= minGather {
 		gathered = gathered.Add(c.gatherTime)
 	}
 	spaced := c.began.Add(c.opts.CommitInterval)
