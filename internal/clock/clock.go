@@ -27,6 +27,11 @@ func (s system) Mono() time.Duration { return time.Since(s.started) }
 
 // Sleep waits for d on the machine's clock. It returns false if ctx ends first.
 func Sleep(ctx context.Context, d time.Duration) bool {
+	// In a synctest bubble a timer that is already due fires on its maker's thread,
+	// and two of those at once crash Go 1.26's race detector.
+	if d <= 0 {
+		return ctx.Err() == nil
+	}
 	timer := time.NewTimer(d)
 	defer timer.Stop()
 	select {
