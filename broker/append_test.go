@@ -2,7 +2,9 @@ package broker_test
 
 import (
 	"math"
+	"math/rand/v2"
 	"regexp"
+	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -312,4 +314,49 @@ func TestSyncIntervalAcknowledgesFirst(t *testing.T) {
 	fill(t, b, p, 0, 40)
 	equal(t, "served before the sync", p.HighWatermark(), 0)
 	wantReadings(t, first(b.Restart(), "t"), 0, 40)
+}
+
+// Records that were never acknowledged may go, but only from the end: a producer's
+// sequence and a follower's log end both vouch for everything before them.
+func TestAPowerCutInABulkCommitAcrossSegmentsLeavesNoGap(t *testing.T) {
+	const settled, sent = 20, 4000
+	b := brokertest.New(t, manual, func(o *broker.Options) { o.JournalBytes = 8 << 20 })
+	p := create(t, b, "t", 1, "segment.bytes", "150000")
+	fill(t, b, p, 0, settled)
+	var images []*vfs.Mem
+	rng, queued := rand.New(rand.NewPCG(1, 0)), make(chan struct{})
+	b.FS.SetHook(func(op vfs.Op, path string) error {
+		if op != vfs.OpSync {
+			return nil
+		}
+		if <-queued; strings.HasSuffix(path, ".log") {
+			for range 12 {
+				images = append(images, b.FS.Crash(rng))
+			}
+		}
+		return nil
+	})
+	var last *broker.Commit
+	for i := settled; i < sent; i++ {
+		c, err := b.Append(t.Context(), []broker.Message{{Partition: p, Record: batch.Record{Timestamp: int64(1000 + i), Value: reading(i)}}})
+		must(t, err)
+		last = c
+	}
+	close(queued)
+	must(t, last.Wait(t.Context()))
+	b.FS.SetHook(nil)
+	partial := 0
+	for _, image := range images {
+		after := brokertest.New(t, manual, func(o *broker.Options) { o.FS, o.JournalBytes = image, 8<<20 })
+		end := int(first(after, "t").LogEnd())
+		wantReadings(t, first(after, "t"), 0, max(end, settled))
+		equal(t, "reports of damage", len(gaps(t, after)), 0)
+		if settled < end && end < sent {
+			partial++
+		}
+		must(t, after.Close())
+	}
+	if partial == 0 {
+		t.Error("no cut fell inside the commit")
+	}
 }

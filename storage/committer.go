@@ -220,8 +220,8 @@ func (c *committer) write(g *group, pages []byte) error {
 	return nil
 }
 
-// writeDirect hands the disk all the segments before it waits for the first. Each stays
-// locked from its write to its sync, or a checkpoint's sync could take its error.
+// writeDirect hands the disk the records of all logs before it waits for the first. Each segment
+// stays locked from its write to its sync, or a checkpoint's sync could take its error.
 func (c *committer) writeDirect(g *group) error {
 	for _, ch := range g.written(true) {
 		ch.segment.syncing.Lock()
@@ -231,14 +231,27 @@ func (c *committer) writeDirect(g *group) error {
 			ch.segment.syncing.Unlock()
 		}
 	}()
-	for _, ch := range g.written(true) {
+	type tail struct {
+		log     *Log
+		segment *segment
+	}
+	var unsynced []tail
+	for l, ch := range g.written(true) {
+		// One log's segments go in turn, or a power cut could keep the later and leave a gap before it.
+		if last := len(unsynced) - 1; last >= 0 && unsynced[last].log == l {
+			if err := l.syncLocked(unsynced[last].segment); err != nil {
+				return err
+			}
+			unsynced = unsynced[:last]
+		}
 		if err := c.writeChunk(ch); err != nil {
 			return err
 		}
 		ch.segment.file.BeginSync()
+		unsynced = append(unsynced, tail{l, ch.segment})
 	}
-	for l, ch := range g.written(true) {
-		if err := l.syncLocked(ch.segment); err != nil {
+	for _, t := range unsynced {
+		if err := t.log.syncLocked(t.segment); err != nil {
 			return err
 		}
 	}
