@@ -14,7 +14,7 @@ type readAhead struct {
 	parts    []fetchPart
 	maxBytes int
 	lease    lease
-	expiry   *time.Timer // whoever stops it owns the lease
+	expiry   *time.Timer // whoever stops it owns the rest
 }
 
 func hasMore(parts []fetchPart) bool {
@@ -23,12 +23,12 @@ func hasMore(parts []fetchPart) bool {
 
 // readAhead fills the buffer that has just been sent, unless others may want its memory.
 func (f *fetching) readAhead() {
-	c, q := f.conn, f.conn.server.queue
+	c := f.conn
 	if c.aheadPause > 0 {
 		c.aheadPause--
 		return
 	}
-	if c.lease.buffer == nil || len(f.parts) > freeParts || !hasMore(f.parts) || q.waiting.Load() > 0 || q.used.Load() > int64(q.size/2) {
+	if c.lease.buffer == nil || len(f.parts) > freeParts || !hasMore(f.parts) || !c.server.queue.slack() {
 		return
 	}
 	ready := 0
@@ -45,7 +45,10 @@ func (f *fetching) readAhead() {
 		return
 	}
 	ahead := &readAhead{parts: f.parts, maxBytes: f.maxBytes, lease: c.lease}
-	ahead.expiry = time.AfterFunc(readerPatience, ahead.lease.release)
+	ahead.expiry = time.AfterFunc(readerPatience, func() {
+		ahead.parts = nil // they point into the buffer, and the connection may stay idle
+		ahead.lease.release()
+	})
 	c.ahead, c.lease = ahead, lease{}
 }
 

@@ -2,6 +2,7 @@ package kafka_test
 
 import (
 	"fmt"
+	"runtime"
 	"slices"
 	"testing"
 
@@ -60,4 +61,28 @@ func TestWhatWasReadAheadServesOnlyTheRequestThatAsksForIt(t *testing.T) {
 
 	r.expect(fetch(twoBatches, 4, 0), nil) // and no second request
 	r.awaitFreeBudget()
+}
+
+func TestAConsumerThatPausesKeepsNoBufferAlive(t *testing.T) {
+	const consumers, buffer = 16, 1 << 20
+	r := newRig(t, 1)
+	for offset := range 40 {
+		r.expect(kt.Produce("t", kt.Batch(padded(fmt.Sprint(offset), 100_000))), nil)
+	}
+	live := func() int64 {
+		runtime.GC()
+		runtime.GC() // a pool lets go at the second
+		var stats runtime.MemStats
+		runtime.ReadMemStats(&stats)
+		return int64(stats.HeapAlloc)
+	}
+	before := live()
+	for range consumers {
+		r.dial().Do(kt.Fetch("t", 0))
+		r.awaitFreeBudget()
+		live()
+	}
+	if kept := live() - before; kept > consumers*buffer/4 {
+		t.Errorf("%d paused consumers keep %d bytes outside the budget", consumers, kept)
+	}
 }

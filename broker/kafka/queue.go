@@ -90,6 +90,11 @@ func (q *queue) bypass(ctx context.Context, cost int) (lease, error) {
 	return lease{queue: q, cost: cost}, nil
 }
 
+// slack reports that the queue is at most half full and nobody waits for it, or for the broker's budget.
+func (q *queue) slack() bool {
+	return q.waiting.Load() == 0 && q.used.Load() <= int64(q.size/2) && q.budget.TryReserve(0)
+}
+
 func (q *queue) await(ctx context.Context, cost int) error {
 	q.waiting.Add(1)
 	defer q.waiting.Add(-1)
