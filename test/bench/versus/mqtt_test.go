@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"ferry/broker"
 	"ferry/test/bench/load"
 	"ferry/test/peers"
 )
@@ -67,17 +68,24 @@ func BenchmarkMQTT(b *testing.B) {
 // BenchmarkSlowSync has strace hold up every sync, as an SD card would.
 func BenchmarkSlowSync(b *testing.B) {
 	const delay = 20 * time.Millisecond
+	var perSync series
 	slowed := contender{"Ferry", func(t testing.TB) server {
-		return ferryServer(t, startFerry(t, roomy,
+		g := startFerry(t, roomy,
 			peers.Program(t, "strace", "strace"), "--daemonize", "--follow-forks", "--seccomp-bpf", "--output=/dev/null", "--signal=none",
-			"--trace=fsync,fdatasync,msync", fmt.Sprint("--inject=fsync,fdatasync,msync:delay_exit=", delay.Microseconds())))
+			"--trace=fsync,fdatasync,msync", fmt.Sprint("--inject=fsync,fdatasync,msync:delay_exit=", delay.Microseconds()))
+		return server{g.MQTTAddr, g.Pid(), func(acked int) load.Tally {
+			var status struct{ Broker broker.Status }
+			g.Status(&status)
+			perSync = append(perSync, float64(acked)/float64(status.Broker.Storage.Syncs))
+			return load.ReadTopics(t, g.KafkaAddr)
+		}}
 	}}
 	rate := race(b, fmt.Sprintf("Syncs slowed by %v, %v", delay, windowed), windowed, slowed)[0].rate
 	limit := float64(windowed.Connections*windowed.window) / delay.Seconds()
 	if rate.median() > limit {
 		b.Fatal("the syncs were not slowed")
 	}
-	fmt.Printf("\nThat is %.0f%% of the limit of %s a second.\n", 100*rate.median()/limit, figure(limit))
+	fmt.Printf("\nThat is %.0f%% of the limit of %s a second, with %s messages a sync.\n", 100*rate.median()/limit, figure(limit), perSync)
 }
 
 // BenchmarkIdleMemory measures each server a few seconds after a start on an empty folder.
