@@ -60,7 +60,7 @@ func race(b *testing.B, title string, tr traffic, contenders ...contender) []cos
 func BenchmarkMQTT(b *testing.B) {
 	for _, tr := range []traffic{windowed, lockstep} {
 		b.Run(fmt.Sprintf("%dx%d", tr.Connections, tr.window), func(b *testing.B) {
-			race(b, fmt.Sprint("MQTT QoS 1, ", tr), tr, ferry, mosquitto, nats, natsSynced, sink)
+			race(b, fmt.Sprint("MQTT QoS 1, ", tr), tr, ferry, mosquitto, mosquittoNoDelay, nats, natsSynced, sink)
 		})
 	}
 }

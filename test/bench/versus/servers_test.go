@@ -33,13 +33,12 @@ type contender struct {
 }
 
 var (
-	ferry     = contender{"Ferry", func(t testing.TB) server { return ferryServer(t, startFerry(t, roomy)) }}
-	mosquitto = contender{"Mosquitto", func(t testing.TB) server {
-		m := peers.StartMosquitto(t, "persistence true\nmax_queued_messages 0\nset_tcp_nodelay true\nconnection_messages false")
-		return subscribed(t, m.Addr, m.Pid())
-	}}
-	nats       = contender{"NATS", func(t testing.TB) server { return natsServer(t, "") }}
-	natsSynced = contender{"NATS, sync always", func(t testing.TB) server { return natsServer(t, "sync_interval: always") }}
+	ferry = contender{"Ferry", func(t testing.TB) server { return ferryServer(t, startFerry(t, roomy)) }}
+	// Which of the two Mosquittos is quicker depends on the load.
+	mosquitto        = contender{"Mosquitto", func(t testing.TB) server { return mosquittoServer(t, "") }}
+	mosquittoNoDelay = contender{"Mosquitto, no delay", func(t testing.TB) server { return mosquittoServer(t, "set_tcp_nodelay true") }}
+	nats             = contender{"NATS", func(t testing.TB) server { return natsServer(t, "") }}
+	natsSynced       = contender{"NATS, sync always", func(t testing.TB) server { return natsServer(t, "sync_interval: always") }}
 )
 
 var ferryBinary = flag.String("ferry", "", "measure this binary in place of the one built from the tree")
@@ -61,6 +60,11 @@ func startFerry(t testing.TB, config string, under ...string) *gateway.Gateway {
 
 func ferryServer(t testing.TB, g *gateway.Gateway) server {
 	return server{g.MQTTAddr, g.Pid(), func(int) load.Tally { return load.ReadTopics(t, g.KafkaAddr) }}
+}
+
+func mosquittoServer(t testing.TB, setting string) server {
+	m := peers.StartMosquitto(t, "persistence true\nmax_queued_messages 0\nconnection_messages false\n"+setting)
+	return subscribed(t, m.Addr, m.Pid())
 }
 
 func natsServer(t testing.TB, jetStream string) server {
