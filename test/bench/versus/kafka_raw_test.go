@@ -15,6 +15,7 @@ import (
 	kt "ferry/broker/kafka/kafkatest"
 	"ferry/storage/batch"
 	"ferry/test/bench/load"
+	"ferry/test/peers"
 )
 
 // These clients never touch single records, so they show a broker's own limit. They send
@@ -24,8 +25,11 @@ const perBatch, inFlight = 75, 5
 // produceRaw sends one batch over and over. The tally has only a count: fetchRaw checks each batch's checksum.
 func produceRaw(t testing.TB, addr, topic string, values [][]byte) load.Tally {
 	conn := kt.Dial(t, addr)
-	id := conn.Do(kmsg.NewPtrInitProducerIDRequest()).(*kmsg.InitProducerIDResponse)
-	must(t, kerr.ErrorForCode(id.ErrorCode))
+	var id *kmsg.InitProducerIDResponse
+	peers.Eventually(t, "a producer id", func() error { // a new Kafka refuses the first request
+		id = conn.Do(kmsg.NewPtrInitProducerIDRequest()).(*kmsg.InitProducerIDResponse)
+		return kerr.ErrorForCode(id.ErrorCode)
+	})
 	records := make([]batch.Record, perBatch)
 	for i := range records {
 		records[i] = batch.Record{Offset: int64(i), Timestamp: time.Now().UnixMilli(), Value: values[i]}

@@ -24,6 +24,7 @@ type restartable interface {
 
 // BenchmarkBacklog fills a server while its uplink is down, and then kills it, again and again.
 // Ferry's backlog is then drained into a second Ferry and read back there.
+// This file sorts last, as a disk can stay slow for a while after the gigabytes that it writes.
 func BenchmarkBacklog(b *testing.B) {
 	table("Start to first acknowledgement after SIGKILL", "", "Waiting", "Milliseconds", "CPU µs to store one", "Peak RSS, MiB", "Drained a second", "CPU µs to drain one")
 	if wanted("NATS") {
