@@ -24,10 +24,10 @@ const perBatch, inFlight = 75, 5
 
 // produceRaw sends one batch over and over. The tally has only a count: fetchRaw checks each batch's checksum.
 func produceRaw(t testing.TB, addr, topic string, values [][]byte) load.Tally {
-	conn := kt.Dial(t, addr)
+	conn, first := kt.Dial(t, addr), kt.Dial(t, addr)
 	var id *kmsg.InitProducerIDResponse
 	peers.Eventually(t, "a producer id", func() error { // a new Kafka refuses the first request
-		id = conn.Do(kmsg.NewPtrInitProducerIDRequest()).(*kmsg.InitProducerIDResponse)
+		id = first.Do(kmsg.NewPtrInitProducerIDRequest()).(*kmsg.InitProducerIDResponse)
 		return kerr.ErrorForCode(id.ErrorCode)
 	})
 	records := make([]batch.Record, perBatch)
@@ -46,7 +46,7 @@ func produceRaw(t testing.TB, addr, topic string, values [][]byte) load.Tally {
 		}
 		if i < requests {
 			kt.Sequenced(b, id.ProducerID, 0, i*perBatch)
-			frame = new(kmsg.RequestFormatter).AppendRequest(frame[:0], req, i+2)
+			frame = new(kmsg.RequestFormatter).AppendRequest(frame[:0], req, i+1)
 			_, err := conn.Write(frame)
 			must(t, err)
 		}
