@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"regexp"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -336,13 +337,15 @@ func TestAPowerCutInABulkCommitAcrossSegmentsLeavesNoGap(t *testing.T) {
 		}
 		return nil
 	})
+	release := sync.OnceFunc(func() { close(queued) })
+	defer release()
 	var last *broker.Commit
 	for i := settled; i < sent; i++ {
 		c, err := b.Append(t.Context(), []broker.Message{{Partition: p, Record: batch.Record{Timestamp: int64(1000 + i), Value: reading(i)}}})
 		must(t, err)
 		last = c
 	}
-	close(queued)
+	release()
 	must(t, last.Wait(t.Context()))
 	b.FS.SetHook(nil)
 	partial := 0
