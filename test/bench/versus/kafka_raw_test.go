@@ -24,10 +24,10 @@ const perBatch, inFlight = 75, 5
 
 // produceRaw sends one batch over and over. The tally has only a count: fetchRaw checks each batch's checksum.
 func produceRaw(t testing.TB, addr, topic string, values [][]byte) load.Tally {
-	conn, first := kt.Dial(t, addr), kt.Dial(t, addr)
+	conn, admin := kt.Dial(t, addr), kt.Dial(t, addr) // retries must not use up conn's correlation ids
 	var id *kmsg.InitProducerIDResponse
 	peers.Eventually(t, "a producer id", func() error { // a new Kafka refuses the first request
-		id = first.Do(kmsg.NewPtrInitProducerIDRequest()).(*kmsg.InitProducerIDResponse)
+		id = admin.Do(kmsg.NewPtrInitProducerIDRequest()).(*kmsg.InitProducerIDResponse)
 		return kerr.ErrorForCode(id.ErrorCode)
 	})
 	records := make([]batch.Record, perBatch)

@@ -34,7 +34,7 @@ type contender struct {
 
 var (
 	ferry = contender{"Ferry", func(t testing.TB) server { return ferryServer(t, startFerry(t, roomy)) }}
-	// Which of the two Mosquittos is quicker depends on the load.
+	// Users run Mosquitto both ways, and Ferry is to be compared with the quicker.
 	mosquitto        = contender{"Mosquitto", func(t testing.TB) server { return mosquittoServer(t, "") }}
 	mosquittoNoDelay = contender{"Mosquitto, no delay", func(t testing.TB) server { return mosquittoServer(t, "set_tcp_nodelay true") }}
 	nats             = contender{"NATS", func(t testing.TB) server { return natsServer(t, "") }}
