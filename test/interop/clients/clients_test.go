@@ -49,7 +49,9 @@ func testClient(t *testing.T, client client) {
 	b.Stop()
 	checkStoredCodecs(b, compressed)
 	b.Start()
-	first.expect("going on after the broker's restart", b.addRound("restarted"))
+	restarted := b.addRound("restarted")
+	b.awaitCommits()
+	first.expectAcrossRestart(restarted, b.addRound("settled"))
 	b.awaitCommits()
 
 	first.kill()
@@ -168,6 +170,24 @@ func (m *member) take(doing string, count int) []record {
 func (m *member) expect(doing string, want []record) {
 	m.t.Helper()
 	m.compare(doing, m.take(doing, len(want)), want)
+}
+
+// expectAcrossRestart allows for a client, such as kafka-go, that fetches again before it notices the loss of its
+// coordinator. It then joins anew and resumes from its last commit, so it may repeat what followed that, and nothing else.
+func (m *member) expectAcrossRestart(uncommitted, later []record) {
+	m.t.Helper()
+	const doing = "going on after the broker's restart"
+	var fresh []record
+	past := map[int32]bool{}
+	for len(fresh) < len(uncommitted)+len(later) {
+		r := m.take(doing, 1)[0]
+		if slices.Contains(uncommitted, r) && slices.Contains(fresh, r) && !past[r.partition] {
+			continue
+		}
+		fresh = append(fresh, r)
+		past[r.partition] = slices.Contains(later, r)
+	}
+	m.compare(doing, fresh, slices.Concat(uncommitted, later))
 }
 
 // compare allows partitions to interleave, but demands the order within each.
