@@ -18,6 +18,8 @@ const (
 	// maxGather bounds the wait for senders that were just acknowledged. Below minGather
 	// there is none: Go's timers would stretch it to longer than the sync that it saves.
 	minGather, maxGather = time.Millisecond, 10 * time.Millisecond
+	// smallRunLength is how many commits below amortisedBytes show that large ones are over.
+	smallRunLength = 16
 )
 
 // committer is the one goroutine that writes commits.
@@ -28,6 +30,7 @@ type committer struct {
 	began      time.Time     // when the last commit began
 	finished   time.Time     // and when it was acknowledged
 	gatherTime time.Duration // half of what it took, at most maxGather
+	smallRun   int           // how many commits in a row have been small
 }
 
 func (s *Store) commitLoop() {
@@ -264,6 +267,18 @@ func (c *committer) writeChunk(ch *chunk) error {
 	return err
 }
 
+// forgetLargeBuffers keeps one large message from costing its memory for good. It needs c.mu.
+func (c *committer) forgetLargeBuffers(committed int) {
+	switch {
+	case committed >= amortisedBytes:
+		c.smallRun = 0
+	case c.smallRun < smallRunLength:
+		if c.smallRun++; c.smallRun == smallRunLength {
+			c.buf, c.spare = nil, spareChunks{}
+		}
+	}
+}
+
 // publish shows a durable group to readers and acknowledges it.
 func (c *committer) publish(g *group, wrote int64) {
 	uptime := c.Uptime()
@@ -276,6 +291,7 @@ func (c *committer) publish(g *group, wrote int64) {
 			c.spare.put(ch)
 		}
 	}
+	c.forgetLargeBuffers(g.bytes)
 	c.overlay.apply(g.changes)
 	if g == c.inFlight {
 		c.inFlight = nil
