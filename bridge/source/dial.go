@@ -12,6 +12,9 @@ import (
 	"github.com/coder/websocket"
 )
 
+// receiveBuffer keeps the kernel from holding megabytes, which a memory cap counts, while the gateway is full.
+const receiveBuffer = 128 << 10
+
 var errOwnListener = errors.New("the url is this gateway's own MQTT listener, whose messages are stored already; remove the source or correct its port")
 
 // transport is a stream of MQTT bytes and the socket beneath it.
@@ -38,6 +41,9 @@ func (s *source) dial(ctx context.Context) (net.Conn, error) {
 	socket, err := new(net.Dialer).DialContext(ctx, "tcp", address.Host)
 	if err != nil {
 		return nil, err
+	}
+	if tcp, ok := socket.(*net.TCPConn); ok {
+		_ = tcp.SetReadBuffer(receiveBuffer) // failing that, the kernel's own bound holds
 	}
 	t := &transport{Conn: socket, socket: socket}
 	if s.isOwnListener(socket) {
