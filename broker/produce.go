@@ -87,7 +87,7 @@ func (b *Broker) validate(in *incoming) error {
 	}
 	produced.SetBaseOffset(0)
 	latest, next := int64(-1), int64(0)
-	err := produced.Each(b.maxRecord(), func(r *batch.Record) error {
+	err := produced.EachIfRoom(b.maxRecord(), func(r *batch.Record) error {
 		if r.Offset != next {
 			return fmt.Errorf("%w: record %d has the offset delta %d", ErrInvalidRecord, next, r.Offset)
 		}

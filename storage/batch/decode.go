@@ -8,6 +8,8 @@ import (
 
 	"github.com/klauspost/compress/gzip"
 	"github.com/klauspost/compress/zstd"
+
+	"ferry/internal/headroom"
 )
 
 const (
@@ -22,11 +24,15 @@ const (
 	chunkSize    = 64 << 10
 )
 
+var errNoMemory = errors.New("there is no memory to decompress the batch now")
+
 // decoder turns a compressed body into a series of chunks.
 type decoder struct {
 	codec Codec
 	src   []byte // input that block codecs have yet to decode
 	total int    // bytes produced so far
+	// refusable says that the batch has yet to be accepted.
+	refusable bool
 
 	block  []byte // holds the latest chunk
 	joined []byte // holds a record that straddles chunks
@@ -63,8 +69,11 @@ func (d *decoder) open(c Codec, body []byte, maxRecord int) error {
 	}
 }
 
-// close lets go of the caller's bytes.
+// close lets go of the caller's bytes, and of the room for a rare large record.
 func (d *decoder) close() {
+	if cap(d.joined) > 2*chunkSize {
+		d.joined = nil
+	}
 	d.src, d.stream = nil, nil
 	d.input.Reset(nil)
 }
@@ -93,10 +102,18 @@ func (d *decoder) next() (chunk []byte, err error) {
 }
 
 func (d *decoder) explain(err error) error {
-	if err == nil || errors.Is(err, ErrTooLarge) {
+	if err == nil || errors.Is(err, ErrTooLarge) || errors.Is(err, errNoMemory) {
 		return err
 	}
 	return fmt.Errorf("%w: bad %s data: %w", ErrInvalidRecord, d.codec, err)
+}
+
+// afford is asked before a block or a window of size bytes is made.
+func (d *decoder) afford(size int) error {
+	if size > maxWholeZstd && size > len(d.block) && d.refusable && !headroom.Take(size) {
+		return fmt.Errorf("%w: it needs %d bytes; send smaller batches, or raise memory_limit", errNoMemory, size)
+	}
+	return nil
 }
 
 // buffer returns at least size bytes for the next chunk. A large block and a
@@ -151,12 +168,16 @@ func (d *decoder) openZstdStream() (err error) {
 			return fmt.Errorf("%w: a zstd window of %d bytes, the limit is %d", ErrTooLarge, window, maxWindow)
 		}
 	}
-	d.block = nil
 	if d.zstdStream == nil {
+		// The header's word counts for nothing, as later frames may have larger windows.
+		if err := d.afford(maxWindow); err != nil {
+			return err
+		}
 		if d.zstdStream, err = newZstdDecoder(zstd.WithDecoderMaxWindow(maxWindow)); err != nil {
 			return err
 		}
 	}
+	d.block = nil
 	d.input.Reset(d.src)
 	d.stream = d.zstdStream
 	return d.zstdStream.Reset(&d.input)

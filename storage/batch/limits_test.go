@@ -11,6 +11,8 @@ import (
 
 	"github.com/klauspost/compress/snappy"
 	"github.com/klauspost/compress/zstd"
+
+	"ferry/internal/headroom"
 )
 
 func zstdBody(t testing.TB, body []byte, window int) []byte {
@@ -236,4 +238,29 @@ func FuzzEach(f *testing.F) {
 		}
 		expectRecords(t, out, want)
 	})
+}
+
+func TestOnlyLargeNewBatchesWaitForMemory(t *testing.T) {
+	defer headroom.Set(1 << 50)
+	small, large := zeros(1, 512<<10), zeros(6, 512<<10)
+	for name, encode := range map[string]func(Batch) Batch{
+		"snappy": func(b Batch) Batch { return withBody(b, Snappy, snappy.Encode(nil, b[HeaderSize:])) },
+		"lz4":    func(b Batch) Batch { return withBody(b, LZ4, lz4Body(t, b[HeaderSize:])) },
+		"zstd":   func(b Batch) Batch { return withBody(b, Zstd, zstdBody(t, b[HeaderSize:], 8<<20)) },
+	} {
+		small, large := encode(small), encode(large)
+		decoders.forget()
+		headroom.Set(0)
+		if err := large.EachIfRoom(testLimit, ignore); !errors.Is(err, errNoMemory) || errors.Is(err, ErrInvalidRecord) {
+			t.Errorf("%s: a large batch without room: %v", name, err)
+		}
+		if err := errors.Join(small.EachIfRoom(testLimit, ignore), large.Each(testLimit, ignore)); err != nil {
+			t.Errorf("%s: a small batch, or a stored one, without room: %v", name, err)
+		}
+		decoders.forget()
+		headroom.Set(16 << 20)
+		if err := large.EachIfRoom(testLimit, ignore); err != nil {
+			t.Errorf("%s: a large batch with room: %v", name, err)
+		}
+	}
 }

@@ -106,6 +106,9 @@ func (d *decoder) nextLZ4() ([]byte, error) {
 // inflateLZ4 tries ever larger buffers, since a block does not state its size.
 func (d *decoder) inflateLZ4(block []byte) ([]byte, error) {
 	for size := chunkSize; ; size = min(4*len(d.block), d.lz4.maxBlock) {
+		if err := d.afford(size); err != nil {
+			return nil, err
+		}
 		buf := d.buffer(size)
 		buf = buf[:min(len(buf), d.lz4.maxBlock)]
 		n, err := lz4.UncompressBlock(block, buf)

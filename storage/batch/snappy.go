@@ -61,6 +61,9 @@ func (d *decoder) nextSnappy() ([]byte, error) {
 	case size > d.maxSnappyBlock:
 		return nil, fmt.Errorf("%w: a snappy block of %d bytes, the limit is %d", ErrTooLarge, size, d.maxSnappyBlock)
 	}
+	if err := d.afford(size); err != nil {
+		return nil, err
+	}
 	// The lenient decoder takes extensions that consumers could not read.
 	return snappy.DecodeStrict(d.buffer(size), block)
 }
