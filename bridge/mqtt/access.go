@@ -42,6 +42,7 @@ func (c *conn) identify(request *packet.Connect) error {
 	if !c.server.admission.settle(c) {
 		return errGaveWay
 	}
+	c.pooled().Settle()
 	c.metered.releaseBuffers()
 	return nil
 }

@@ -14,6 +14,7 @@ import (
 	"ferry/bridge/mqtt/packet"
 	"ferry/broker"
 	"ferry/broker/auth"
+	"ferry/internal/sockets"
 )
 
 var (
@@ -71,18 +72,20 @@ func newConn(s *Server, socket net.Conn, e *endpoint) *conn {
 	if !e.plain() {
 		c.metered = &meteredSocket{Conn: socket, allowance: maxHandshakeSize}
 	}
-	if tcp, ok := socket.(*net.TCPConn); ok {
-		// The kernel would otherwise hold megabytes for each slow subscriber.
-		_ = tcp.SetWriteBuffer(socketSendBuffer)
-		if e.plain() {
-			c.raw, _ = tcp.SyscallConn()
-		}
+	if tcp, ok := socket.(syscall.Conn); ok && e.plain() {
+		c.raw, _ = tcp.SyscallConn()
 	}
 	c.in.onReadable, c.out.onWritable = c.onReadable, c.onWritable
 	c.in.drained = true // it may never send a byte
 	c.out.holds = 1     // until CONNACK
 	c.deadline.Store(int64(s.clock.Mono() + connectTimeout))
 	return c
+}
+
+// pooled is nil for a socket that is in no pool.
+func (c *conn) pooled() *sockets.Conn {
+	pooled, _ := c.socket.(*sockets.Conn)
+	return pooled
 }
 
 // open and serve go on in a new goroutine after cryptography has grown their stack.

@@ -35,7 +35,8 @@ type input struct {
 	carry             []byte
 	quota             *quota
 	charged, reserved int
-	partial           bool // the deadline is that of an incomplete packet
+	weight            int32 // of reserved, in the line for large packets
+	partial           bool  // the deadline is that of an incomplete packet
 
 	onReadable func(fd uintptr) bool
 	worker     *worker // holds the bytes that onReadable read
@@ -128,7 +129,7 @@ func (c *conn) keep(rest []byte) {
 	}
 	if in.reserved > 0 {
 		s.broker.Budget().Release(in.reserved)
-		s.large.Release(int64(in.reserved))
+		s.large.Release(int64(in.weight))
 	}
 	in.carry, in.charged, in.reserved = nil, len(rest), 0
 	if len(rest) > 0 {
@@ -219,6 +220,7 @@ func (c *conn) onReadable(fd uintptr) (done bool) {
 	}
 	n, err := readNow(fd, room)
 	if n > 0 {
+		c.pooled().Received(n)
 		c.in.worker, c.in.filled, c.in.drained = w, copy(w.buffer, c.in.carry)+n, n < len(room)
 		return true
 	}

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"ferry/bridge/mqtt/packet"
+	"ferry/internal/headroom"
 )
 
 const (
@@ -28,13 +29,14 @@ func (c *conn) readLarge(size int) error {
 	if c.session == nil {
 		return packet.Errorf(packet.ServerBusy, "too many large CONNECTs are under way")
 	}
-	if err := c.reserve(size); err != nil {
+	weight := headroom.Weigh(size, c.server.largeSize)
+	if err := c.reserve(size, weight); err != nil {
 		return err
 	}
 	whole := make([]byte, size)
 	filled := copy(whole, c.in.carry)
 	c.keep(nil)
-	c.in.carry, c.in.reserved = whole, size
+	c.in.carry, c.in.reserved, c.in.weight = whole, size, int32(weight)
 	c.deadline.Store(int64(c.server.clock.Mono() + packetTimeout + time.Duration(size/slowestLink)*time.Second))
 	pace := c.watchPace()
 	defer pace.stop()
@@ -52,18 +54,18 @@ func (c *conn) readLarge(size int) error {
 	return nil
 }
 
-func (c *conn) reserve(size int) error {
+func (c *conn) reserve(size, weight int) error {
 	large, budget := c.server.large, c.server.broker.Budget()
 	ctx, cancel := c.waitContext()
 	defer cancel()
-	if !large.TryAcquire(int64(size)) {
-		if err := c.server.awaitLarge(ctx, size); err != nil {
+	if !large.TryAcquire(int64(weight)) {
+		if err := c.server.awaitLarge(ctx, weight); err != nil {
 			return err
 		}
 	}
 	if !budget.TryReserve(size) {
 		if err := budget.Reserve(ctx, size); err != nil {
-			large.Release(int64(size))
+			large.Release(int64(weight))
 			return err
 		}
 	}

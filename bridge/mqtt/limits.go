@@ -32,7 +32,6 @@ const (
 	senders                = 2
 	readBufferSize         = 32 << 10
 	writeBufferSize        = 32 << 10
-	socketSendBuffer       = 128 << 10
 	// smallShare is the memory that any connection may use however short it is.
 	smallShare = 1 << 10
 	// tlsWriteSize is the plaintext of one TLS record, whose buffer a blocked write keeps.

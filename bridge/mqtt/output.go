@@ -198,6 +198,7 @@ func (c *conn) tryWrite(data []byte) []byte {
 		return data
 	}
 	o := &c.out
+	c.pooled().Sending(len(data))
 	o.attempt, o.written = data, 0
 	_ = c.raw.Write(o.onWritable) // the blocking write of the rest reports any error
 	o.attempt = nil

@@ -3,7 +3,6 @@ package mqtt
 import (
 	"fmt"
 	"log/slog"
-	"net"
 	"slices"
 	"sync"
 	"testing"
@@ -19,6 +18,7 @@ import (
 	"ferry/broker/brokertest"
 	"ferry/configs"
 	"ferry/internal/logtest"
+	"ferry/internal/sockets"
 	"ferry/storage/batch"
 	"ferry/storage/vfs"
 )
@@ -76,7 +76,7 @@ func (r *rig) start() {
 }
 
 func (r *rig) serve(url string) (addr string) {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	listener, err := sockets.NewPool(8<<20, slog.New(slog.DiscardHandler)).Listen(r.t.Context(), "tcp", "127.0.0.1:0")
 	if err != nil {
 		r.t.Fatal(err)
 	}

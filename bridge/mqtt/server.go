@@ -59,6 +59,7 @@ type Server struct {
 	tables   quota // subscriptions, wills and topic aliases
 	// large keeps held connections from taking the whole budget, which the mirror needs to make room.
 	large        *semaphore.Weighted
+	largeSize    int
 	largeWaiting atomic.Int32
 
 	// writes is held while stored MQTT state changes, so that memory and the
@@ -127,7 +128,8 @@ func (s *Server) divideMemory(budget int) {
 	s.tables.limit = int64(budget / 2)
 	s.retained.memory.limit = int64(budget / 3)
 	s.retained.bytes.limit = int64(s.config.MaxRetainedBytes)
-	s.large = semaphore.NewWeighted(int64(max(budget/3, s.maxPacket)))
+	s.largeSize = max(budget/3, s.maxPacket)
+	s.large = semaphore.NewWeighted(int64(s.largeSize))
 }
 
 func (s *Server) everyTick(do func()) {

@@ -7,7 +7,7 @@ import (
 
 // awaitFirstByte returns when a read would not block.
 func awaitFirstByte(socket net.Conn) error {
-	tcp, ok := socket.(*net.TCPConn)
+	tcp, ok := socket.(syscall.Conn)
 	if !ok {
 		return nil
 	}

@@ -132,10 +132,10 @@ func (c *conn) close(linger bool) {
 	if c.tls != nil {
 		_ = c.tls.CloseWrite()
 	}
-	if tcp, ok := c.socket.(*net.TCPConn); ok && linger && tcp.CloseWrite() == nil {
+	if tcp, ok := c.socket.(interface{ CloseWrite() error }); ok && linger && tcp.CloseWrite() == nil {
 		var discard [512]byte
 		for {
-			if _, err := tcp.Read(discard[:]); err != nil {
+			if _, err := c.socket.Read(discard[:]); err != nil {
 				break
 			}
 		}

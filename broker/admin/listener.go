@@ -12,12 +12,9 @@ import (
 // crypto/tls would buffer 256 KiB of certificates for anyone.
 const maxGreeting = 64 << 10
 
-// socketSendBuffer keeps the kernel from holding megabytes for each client that does not read.
-const socketSendBuffer = 32 << 10
-
 var errLongGreeting = errors.New("the TLS handshake and the first request are too long")
 
-// meteredListener limits what each socket holds, and puts a meter under a TLS one, whose handshake has not run.
+// meteredListener puts a meter under a TLS connection, whose handshake has not run.
 type meteredListener struct {
 	net.Listener
 	config *tls.Config
@@ -25,13 +22,8 @@ type meteredListener struct {
 
 func (l meteredListener) Accept() (net.Conn, error) {
 	conn, err := l.Listener.Accept()
-	socket := conn
 	if secure, ok := conn.(*tls.Conn); ok {
-		socket = secure.NetConn()
-		conn = tls.Server(&meter{Conn: socket, left: maxGreeting}, l.config)
-	}
-	if tcp, ok := socket.(*net.TCPConn); ok {
-		_ = tcp.SetWriteBuffer(socketSendBuffer)
+		conn = tls.Server(&meter{Conn: secure.NetConn(), left: maxGreeting}, l.config)
 	}
 	return conn, err
 }

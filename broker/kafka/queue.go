@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"ferry/broker"
+	"ferry/internal/headroom"
 )
 
 const (
@@ -66,17 +67,18 @@ func newQueue(budget *broker.Budget, maxBatch int) *queue {
 // enter leases a buffer of at least size bytes, and cost bytes in all if that is more.
 func (q *queue) enter(ctx context.Context, size, cost int) (lease, error) {
 	cost = min(max(cost, bufferSize(size)), q.size)
-	if !q.room.TryAcquire(int64(cost)) {
-		if err := q.await(ctx, cost); err != nil {
+	weight := headroom.Weigh(cost, q.size)
+	if !q.room.TryAcquire(int64(weight)) {
+		if err := q.await(ctx, weight); err != nil {
 			return lease{}, err
 		}
 	}
 	if err := q.budget.Reserve(ctx, cost); err != nil {
-		q.room.Release(int64(cost))
+		q.room.Release(int64(weight))
 		return lease{}, err
 	}
 	q.used.Add(int64(cost))
-	return lease{queue: q, cost: cost, buffer: getBuffer(size)}, nil
+	return lease{queue: q, cost: cost, weight: weight, buffer: getBuffer(size)}, nil
 }
 
 // bypass leases memory for a small request that has already arrived whole.
@@ -174,6 +176,7 @@ func (q *queue) evictSilent() {
 type lease struct {
 	queue  *queue
 	cost   int
+	weight int     // in the queue
 	buffer *[]byte // nil for a request that bypassed the queue
 }
 
@@ -187,7 +190,7 @@ func (l *lease) release() {
 	if l.buffer != nil {
 		putBuffer(l.buffer)
 		l.queue.used.Add(-int64(l.cost))
-		l.queue.room.Release(int64(l.cost))
+		l.queue.room.Release(int64(l.weight))
 	}
 	l.queue.budget.Release(l.cost)
 	*l = lease{}

@@ -43,6 +43,7 @@ func (c *conn) identity() *auth.Identity {
 func (c *conn) noteRequest() {
 	if !c.known.Load() && c.identity() != nil {
 		c.known.Store(true)
+		c.socket.pooled.Settle()
 		c.socket.under.releaseBuffers()
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"ferry/internal/sockets"
 )
 
 const (
@@ -32,7 +34,9 @@ var (
 type socket struct {
 	net.Conn
 	// under is nil unless Conn is TLS.
-	under                     *underTLS
+	under *underTLS
+	// pooled is the lowest layer, or nil if that is in no pool.
+	pooled                    *sockets.Conn
 	idleTimeout, stallTimeout time.Duration
 
 	// credit is how long the client may still keep the current request waiting.
@@ -53,7 +57,7 @@ func newSocket(nc net.Conn, opts *Options) *socket {
 		s.under = &underTLS{Conn: nc, handshakeLeft: maxHandshake, buffers: opts.Guard.Buffers()}
 		s.Conn = tls.Server(s.under, opts.Guard.TLS())
 	}
-	limitUnsent(nc)
+	s.pooled, _ = nc.(*sockets.Conn)
 	return s
 }
 
@@ -136,6 +140,11 @@ func (s *socket) offer(pieces net.Buffers, limit time.Duration) (sent int, stall
 		sent, err = s.under.offer(s.Conn, pieces)
 		return sent, s.under.spared != nil, err
 	}
+	size := 0
+	for _, piece := range pieces {
+		size += len(piece)
+	}
+	s.pooled.Sending(size) // WriteTo gathers the pieces in one call, which bypasses Write.
 	n, err := pieces.WriteTo(s.Conn)
 	if errors.Is(err, os.ErrDeadlineExceeded) {
 		return int(n), true, nil
@@ -164,7 +173,7 @@ func (s *socket) resetOnClose() {
 	if s.under != nil {
 		nc = s.under.Conn
 	}
-	if tcp, ok := nc.(*net.TCPConn); ok {
+	if tcp, ok := nc.(interface{ SetLinger(int) error }); ok {
 		_ = tcp.SetLinger(0)
 	}
 }

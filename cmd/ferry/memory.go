@@ -1,17 +1,14 @@
 package main
 
 import (
-	"fmt"
-	"io/fs"
 	"os"
-	"path"
 	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
-	"strconv"
-	"strings"
 
 	"ferry/configs"
+	"ferry/internal/headroom"
+	"ferry/internal/sockets"
 )
 
 const (
@@ -19,6 +16,10 @@ const (
 	outsideGo = 20 * configs.MiB
 	// minSoftLimit is what a busy gateway needs; with less, the collector runs all the time.
 	minSoftLimit = 24 * configs.MiB
+	// cacheUnderCap is the page cache that a cap must leave: with less, the program is read from the card over and over.
+	cacheUnderCap = 8 * configs.MiB
+	// leastGarbage is the room that the collector needs, however short memory is.
+	leastGarbage = 2 * configs.MiB
 )
 
 // softLimit aims the whole process at three quarters of memory_limit, which leaves the rest for
@@ -28,40 +29,45 @@ func softLimit(memoryLimit configs.Size) configs.Size {
 	return max(memoryLimit/4*3-outsideGo, minSoftLimit)
 }
 
+// socketLimit is the share of memory_limit for what the kernel holds of clients' bytes.
+func socketLimit(memoryLimit configs.Size) int { return int(min(memoryLimit/8, configs.GiB)) }
+
 // limitMemory sets Go's soft memory limit, unless the operator has set GOMEMLIMIT.
-func limitMemory(memoryLimit configs.Size) {
+func limitMemory(memoryLimit, most configs.Size, pool *sockets.Pool) {
 	disableHugePages()
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(int64(softLimit(memoryLimit)))
-		afterEachCollection(func() { refit(memoryLimit) })
+		afterEachCollection(func() { refit(memoryLimit, most, pool) })
 	}
 }
 
-// refit follows a collection. A heap that has outgrown its share takes the room of the program's idle pages.
-func refit(memoryLimit configs.Size) {
-	limit := fittedLimit(memoryLimit, measureHeap())
+// refit follows a collection, and shares out what is left. A heap that has outgrown its share takes the room of the program's idle pages.
+func refit(memoryLimit, most configs.Size, pool *sockets.Pool) {
+	h := measureHeap()
+	reserved, buffers := pool.KernelBytes()
+	spare := int64(ceiling(memoryLimit, most, reserved) - h.least())
+	headroom.Set(spare)
+	pool.Fit(spare, most != noCap)
+	limit := min(fittedLimit(memoryLimit, h), max(ceiling(memoryLimit, most, reserved+buffers), h.least()))
 	debug.SetMemoryLimit(int64(limit))
 	if limit > softLimit(memoryLimit) {
 		releaseProgramPages()
 	}
 }
 
-// memoryCapWarnings catches a memory_limit that was raised without the cap of the process's control group.
-func memoryCapWarnings(memoryLimit configs.Size, root fs.FS) []string {
-	groups, _ := fs.ReadFile(root, "proc/self/cgroup") // without these files there is no cap to know of
-	_, group, _ := strings.Cut("\n"+string(groups), "\n0::")
-	text, _ := fs.ReadFile(root, path.Join("sys/fs/cgroup", strings.TrimSpace(group), "memory.max"))
-	most, err := strconv.ParseInt(strings.TrimSpace(string(text)), 10, 64)
-	// The kernel rounds a cap down to whole pages.
-	if err != nil || configs.Size(most+int64(os.Getpagesize())) > memoryLimit {
-		return nil
+// ceiling is the most that Go may hold: by memory_limit, and by a cap that also counts the kernel's share.
+func ceiling(memoryLimit, most configs.Size, kernel int64) configs.Size {
+	if most == noCap {
+		return memoryLimit - outsideGo
 	}
-	return []string{fmt.Sprintf("memory_limit: is %v, but the kernel kills this process at %v; "+
-		"raise MemoryMax with 'systemctl edit ferry', or the container's limit", memoryLimit, configs.Size(most))}
+	return min(memoryLimit-outsideGo, most-cacheUnderCap-configs.Size(kernel))
 }
 
 // heap is what Go holds after a collection.
 type heap struct{ live, overhead configs.Size }
+
+// least is what Go cannot do with less than.
+func (h heap) least() configs.Size { return h.overhead + h.live + leastGarbage }
 
 func measureHeap() heap {
 	samples := []metrics.Sample{

@@ -18,6 +18,27 @@ func TestSoftLimitLeavesRoomForGarbageWithinTheMemoryLimit(t *testing.T) {
 	}
 }
 
+func TestTheLowestCapAboveTheProcessCounts(t *testing.T) {
+	got := memoryCap(fstest.MapFS{
+		"proc/self/cgroup":                 {Data: []byte("0::/pod/a/b\n")},
+		"sys/fs/cgroup/pod/a/b/memory.max": {Data: []byte("max\n")},
+		"sys/fs/cgroup/pod/a/memory.max":   {Data: []byte("134217728\n")},
+		"sys/fs/cgroup/pod/memory.max":     {Data: []byte("67108864\n")},
+	})
+	if got != 64*configs.MiB {
+		t.Errorf("got %v", got)
+	}
+}
+
+func TestTheKernelsShareCountsOnlyUnderACap(t *testing.T) {
+	const mib = configs.MiB
+	for most, want := range map[configs.Size]configs.Size{noCap: 44 * mib, 64 * mib: 36 * mib, 128 * mib: 44 * mib} {
+		if got := ceiling(64*mib, most, 20<<20); got != want {
+			t.Errorf("under %v: got %v, want %v", most, got, want)
+		}
+	}
+}
+
 func TestEachCollectionIsFollowed(t *testing.T) {
 	followed := make(chan heap, 1)
 	afterEachCollection(func() {
@@ -40,10 +61,10 @@ func TestEachCollectionIsFollowed(t *testing.T) {
 
 func TestACapBelowTheLimitIsWarnedOf(t *testing.T) {
 	for most, want := range map[string]string{"67108864\n": "kills this process at 64MiB", "134217728\n": "", "max\n": "", "": ""} {
-		got := strings.Join(memoryCapWarnings(128*configs.MiB, fstest.MapFS{
+		got := strings.Join(memoryCapWarnings(128*configs.MiB, memoryCap(fstest.MapFS{
 			"proc/self/cgroup": {Data: []byte("1:cpu:/\n0::/system.slice/ferry.service\n")},
 			"sys/fs/cgroup/system.slice/ferry.service/memory.max": {Data: []byte(most)},
-		}), "")
+		})), "")
 		if !strings.Contains(got, want) || (got == "") != (want == "") {
 			t.Errorf("a cap of %q gives %q", most, got)
 		}

@@ -22,6 +22,7 @@ import (
 	"ferry/broker/auth"
 	"ferry/broker/cluster"
 	"ferry/configs"
+	"ferry/internal/sockets"
 )
 
 // stopTimeout bounds a clean stop. Cutting one short loses nothing that was acknowledged after a sync.
@@ -63,6 +64,8 @@ type gateway struct {
 	log    *slog.Logger // logs.damped, for the parts
 	guard  *auth.Guard
 	admin  *admin.Server
+	// sockets has the connections of all listeners but the cluster's.
+	sockets *sockets.Pool
 
 	catalog        *admin.Catalog
 	cluster        *cluster.Node      // nil on a single node
@@ -98,10 +101,12 @@ func serve(ctx context.Context, config *configs.Config, loadAgain func() (*confi
 	signals := make(chan os.Signal, 4)
 	signal.Notify(signals, syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
 	defer signal.Stop(signals)
-	for _, warning := range append(warnings(config), memoryCapWarnings(config.MemoryLimit, os.DirFS("/"))...) {
+	most := memoryCap(os.DirFS("/"))
+	for _, warning := range append(warnings(config), memoryCapWarnings(config.MemoryLimit, most)...) {
 		logs.plain.Warn(warning)
 	}
-	limitMemory(config.MemoryLimit)
+	pool := sockets.NewPool(socketLimit(config.MemoryLimit), logs.damped)
+	limitMemory(config.MemoryLimit, most, pool)
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -110,8 +115,9 @@ func serve(ctx context.Context, config *configs.Config, loadAgain func() (*confi
 	if err != nil {
 		return err
 	}
-	g := &gateway{config: config, logs: logs, log: log, guard: guard, admin: admin.New(log, guard)}
+	g := &gateway{config: config, logs: logs, log: log, guard: guard, admin: admin.New(log, guard), sockets: pool}
 	g.admin.AddStatus("auth", func() any { return guard.Status() })
+	g.admin.AddStatus("sockets", func() any { return pool.Status() })
 	reloads, done := make(chan struct{}, 1), make(chan error, 1)
 	go func() { done <- g.run(ctx, reloads, loadAgain) }()
 	return supervise(log, signals, reloads, cancel, done)

@@ -20,7 +20,7 @@ func (g *gateway) listen(key string, entries []configs.Listener) ([]net.Listener
 	protocol, _, _ := strings.Cut(key, ".")
 	listeners := make([]net.Listener, 0, len(entries))
 	for _, entry := range entries {
-		listener, err := new(net.ListenConfig).Listen(context.Background(), network(entry.Address()), entry.Address())
+		listener, err := g.sockets.Listen(context.Background(), network(entry.Address()), entry.Address())
 		if err != nil {
 			return nil, fmt.Errorf("%s.listen: %s %w", protocol, entry.Address(), explainBind(protocol, err))
 		}

@@ -3,9 +3,9 @@
 package kafkatest
 
 import (
+	"context"
 	"crypto/tls"
 	"log/slog"
-	"net"
 	"testing"
 
 	"github.com/twmb/franz-go/pkg/kgo"
@@ -14,6 +14,7 @@ import (
 	"ferry/broker/auth"
 	"ferry/broker/brokertest"
 	"ferry/broker/kafka"
+	"ferry/internal/sockets"
 )
 
 // Config is what Start's options may change. Topics are auto-created by default.
@@ -60,7 +61,7 @@ func (s *Server) Listen() {
 		s.t.Fatal(err)
 	}
 	s.t.Cleanup(server.Close)
-	l, err := net.Listen("tcp", s.Addr)
+	l, err := sockets.NewPool(8<<20, slog.New(slog.DiscardHandler)).Listen(context.Background(), "tcp", s.Addr)
 	if err != nil {
 		s.t.Fatal(err)
 	}

@@ -1,7 +1,0 @@
-//go:build !linux
-
-package kafka
-
-import "net"
-
-func limitUnsent(net.Conn) {}
