@@ -110,6 +110,9 @@ func (r *report) answerMemory(w *writer) {
 	if p.MemoryBytes > p.MemoryLimitBytes {
 		w.find(Warning, "memory", "Ferry holds %s, which is over memory_limit", Size(p.MemoryBytes))
 	}
+	if last := r.outlook.LastShortage; within(last, lately) {
+		w.find(Warning, "memory", "connections were ended for lack of memory %s ago", period(*last))
+	}
 	if h.MemoryBytes > 0 {
 		w.detail("%s of the machine's %s available", Size(h.MemoryAvailableBytes), Size(h.MemoryBytes))
 		if h.MemoryAvailableBytes < min(h.MemoryBytes/20, p.MemoryLimitBytes) {

@@ -17,6 +17,7 @@ import (
 	"ferry/bridge/mirror"
 	"ferry/broker/admin"
 	"ferry/broker/cluster"
+	"ferry/internal/sockets"
 )
 
 // everyMetric exposes a gateway that has all that a metric can be about.
@@ -123,6 +124,25 @@ func TestTopicLabelsAreBounded(t *testing.T) {
 	labelled, omitted := len(families["ferry_topic_bytes"].GetMetric()), families["ferry_metrics_omitted"].GetMetric()[0].GetGauge().GetValue()
 	if labelled != maxTopicLabels || omitted != 7 || len(families["ferry_partition_leader"].GetMetric()) != maxPartitionLabels {
 		t.Errorf("%d topics have labels, and %v are omitted", labelled, omitted)
+	}
+}
+
+func TestConnectionsEndedForMemoryAreCountedAndWarnedOfForAWhile(t *testing.T) {
+	r := newRig(t)
+	r.server.AddStatus("sockets", func() any { return sockets.Status{Resets: 2, Evictions: 3} })
+	verdict := func() float64 {
+		return r.scrape()["ferry_health"].GetMetric()[slices.Index(checks, "memory")].GetGauge().GetValue()
+	}
+	if verdict() != 1 {
+		t.Error("there is no warning")
+	}
+	if !slices.ContainsFunc(r.scrape()["ferry_refused_total"].GetMetric(), func(m *dto.Metric) bool {
+		return m.GetLabel()[0].GetValue() == "memory" && m.GetCounter().GetValue() == 5
+	}) {
+		t.Error("they are not counted")
+	}
+	if r.run(16*time.Minute, 0, 0); verdict() != 0 {
+		t.Error("the warning stays")
 	}
 }
 

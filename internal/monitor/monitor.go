@@ -24,7 +24,7 @@ type Monitor struct {
 	surveyor surveyor
 	history  history
 
-	stored, dropped, refused, unrouted rise
+	stored, dropped, refused, unrouted, shortage rise
 }
 
 // rise remembers when a count last went up.
@@ -121,6 +121,7 @@ func (m *Monitor) noteRises(r *report, now time.Duration) {
 	o := &r.outlook
 	o.LastStored, o.LastDropped = m.stored.note(r.broker.Records, now), m.dropped.note(total(r.dropped()), now)
 	o.LastRefused, o.LastUnrouted = m.refused.note(r.refusedData(), now), m.unrouted.note(r.routes.Unrouted, now)
+	o.LastShortage = m.shortage.note(r.sockets.Resets+r.sockets.Evictions, now)
 }
 
 // report looks at everything anew.

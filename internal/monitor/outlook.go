@@ -40,6 +40,7 @@ type outlook struct {
 	LastDropped  *float64 `json:"last_dropped_seconds_ago,omitempty"`
 	LastRefused  *float64 `json:"last_refused_seconds_ago,omitempty"`
 	LastUnrouted *float64 `json:"last_unrouted_seconds_ago,omitempty"`
+	LastShortage *float64 `json:"last_shortage_seconds_ago,omitempty"` // of memory, that cost a connection
 
 	Mirrors []mirrorOutlook `json:"mirrors"` // in the order of the section "mirrors"
 	Disk    diskOutlook     `json:"disk"`

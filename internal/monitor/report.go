@@ -17,6 +17,7 @@ import (
 	"ferry/broker/cluster"
 	"ferry/broker/cluster/forward"
 	"ferry/broker/kafka"
+	"ferry/internal/sockets"
 )
 
 // Process is the "process" section of /api/status.
@@ -40,6 +41,7 @@ type report struct {
 	broker  broker.Status
 	kafka   kafka.Status
 	mqtt    mqtt.Status
+	sockets sockets.Status
 	routes  route.Status
 	sources []source.Status
 	mirrors []mirror.Status
@@ -67,6 +69,8 @@ func newReport(sections map[string]any) *report {
 			r.kafka = s
 		case mqtt.Status:
 			r.mqtt = s
+		case sockets.Status:
+			r.sockets = s
 		case route.Status:
 			r.routes = s
 		case []source.Status:
@@ -117,6 +121,7 @@ func (r *report) refused() []tally {
 		{r.mqtt.Refused, "mqtt_message", "MQTT messages"},
 		{r.kafka.RefusedBatches, "kafka_batch", "Kafka batches"},
 		{r.mqtt.RefusedConnections + r.kafka.RefusedConnections, "connection", "connections"},
+		{r.sockets.Resets + r.sockets.Evictions, "memory", "connections ended for lack of memory"},
 		{r.auth.Failures + r.auth.Throttled, "sign_in", "sign-ins"},
 		{r.auth.Denials, "permission", "for lack of permission"},
 	}
