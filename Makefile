@@ -34,7 +34,7 @@ CROSS := $(addprefix dist/ferry-linux-,amd64 armv6 armv7 arm64)
 PACKAGES := amd64=amd64 armhf=armv6 arm64=arm64
 VERSION := $(shell packaging/version.sh)
 
-.PHONY: build run demo test test-32 lint lint-js cross package peers interop test-packages bench linter packager clean $(CROSS)
+.PHONY: build run demo test test-32 lint lint-js cross package peers interop test-packages test-capped bench linter packager clean $(CROSS)
 
 build:
 	$(GO_ENV) go build -o bin/ferry ./cmd/ferry
@@ -100,6 +100,9 @@ interop: peers
 
 test-packages: package
 	$(TEST_ENV) $(GO_TEST) -tags interop -count=1 $(ARGS) ./test/packages
+
+test-capped:
+	$(TEST_ENV) FERRY_LONG=1 test/capped/run.sh $(ARGS)
 
 bench: peers
 	FERRY_PEERS="$(FERRY_PEERS)" test/peers/fetch.sh nats

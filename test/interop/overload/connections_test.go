@@ -7,6 +7,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"time"
 
 	"ferry/bridge/mqtt/mqtttest"
 	kt "ferry/broker/kafka/kafkatest"
@@ -46,13 +47,23 @@ func (c *crowd) sendBulk(protocol string, count int) {
 	var d *door
 	c.each(protocol, func(last *door) { d = last })
 	input := largest(protocol)
-	conn, err := c.signIn(c.ctx, d, goodHost)
-	for i := 0; i < count && err == nil; i++ {
-		if protocol == "mqtt" {
-			err = publish(conn, input)
-		} else {
-			_, err = askEncoded(conn, produceRequest("bulk", nil), input)
+	sendRest := func() error {
+		conn, err := c.signIn(c.ctx, d, goodHost)
+		for err == nil && count > 0 {
+			if protocol == "mqtt" {
+				err = publish(conn, input)
+			} else {
+				_, err = askEncoded(conn, produceRequest("bulk", nil), input)
+			}
+			if err == nil {
+				count--
+			}
 		}
+		return err
+	}
+	err := sendRest()
+	for err != nil && c.strained && !c.gone() && c.pause(100*time.Millisecond) {
+		err = sendRest()
 	}
 	if err != nil {
 		c.t.Errorf("sending large messages to %v: %v", d, err)
@@ -78,16 +89,33 @@ func tooManyStrangers(c *crowd) {
 // tooManyClients sign in and stay. They share an address, so the gateway keeps room for others.
 func tooManyClients(c *crowd) {
 	c.each("", func(d *door) {
-		admitted := c.send(d, c.twiceTheLimit(d), 32, func(int) error {
-			_, err := c.signIn(c.ctx, d, badHost)
-			return err
-		})
+		admitted := c.stay(d, c.twiceTheLimit(d))
 		c.checks = append(c.checks, func() {
-			if n := int(admitted.Load()); d.protocol != "http" && n > d.limit {
+			if n := admitted(); d.protocol != "http" && n > d.limit {
 				c.t.Errorf("%d clients are in at %v, whose limit is %d", n, d, d.limit)
 			}
 		})
 	})
+}
+
+// stay has clients sign in. Once they have arrived, stillIn counts those that are connected.
+func (c *crowd) stay(d *door, count int) (stillIn func() int) {
+	admitted := make([]net.Conn, count)
+	c.send(d, count, 32, func(i int) error {
+		conn, err := c.signIn(c.ctx, d, badHost)
+		if err == nil {
+			admitted[i] = conn
+		}
+		return err
+	})
+	return func() (n int) {
+		for _, conn := range admitted {
+			if isConnected(conn) {
+				n++
+			}
+		}
+		return n
+	}
 }
 
 // reconnecting is a plant after a power cut: every device comes at once, with a session and a will,

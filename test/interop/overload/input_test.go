@@ -84,6 +84,12 @@ func (c *crowd) refusedBatch(d *door, count int, topic string, b batch.Batch, wa
 			return err
 		}
 		resp, err := askEncoded(conn, req, frame)
+		for err == nil && produceCode(resp) == kerr.KafkaStorageError.Code && c.pause(100*time.Millisecond) {
+			if c.strained {
+				return nil
+			}
+			resp, err = askEncoded(conn, req, frame) // as a client would, until there is memory to look at it
+		}
 		if err == nil && produceCode(resp) != want.Code {
 			c.t.Errorf("a %v batch of %d bytes got %v, want %v", b.Codec(), len(b), kerr.ErrorForCode(produceCode(resp)), want)
 		}

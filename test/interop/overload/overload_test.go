@@ -21,13 +21,15 @@ const (
 	// memoryCap is held against the kernel's high-water mark of resident memory, which misses no peak.
 	memoryCap = 64 << 20
 	// openFiles is what the largest crowds of both gateways need.
-	openFiles = 16000
+	openFiles = 20000
 )
 
-var ordeals = []struct {
+type ordeal struct {
 	name  string
 	begin func(*crowd)
-}{
+}
+
+var ordeals = []ordeal{
 	{"oversized", oversized},
 	{"truncated", truncated},
 	{"slow strangers", slowStrangers},
@@ -38,16 +40,35 @@ var ordeals = []struct {
 	{"too many clients", tooManyClients},
 	{"reconnecting", reconnecting},
 	{"wrong passwords", wrongPasswords},
+	{"all at once", allAtOnce},
+}
+
+// allAtOnce begins with many connections, adds every other trouble, and only then fills the last places.
+func allAtOnce(c *crowd) {
+	c.strained = true
+	c.each("", func(d *door) {
+		count := d.limit / 2
+		if d.protocol == "mqtt" {
+			count = c.twiceTheLimit(d) / 3
+		}
+		c.stay(d, count)
+	})
+	c.arrived.Wait()
+	for _, begin := range []func(*crowd){compressed, oversized, truncated, slowSenders, neverReading, slowStrangers} {
+		begin(c)
+	}
+	c.begun.Wait()
+	tooManyClients(c)
 }
 
 func TestOpenGateway(t *testing.T) {
 	t.Parallel()
-	overload(t, startSite(t, false, []*door{
+	overload(t, startSite(t, false, memoryCap, []*door{
 		{protocol: "kafka", scheme: "tcp", limit: 512},
 		{protocol: "mqtt", scheme: "tcp", limit: 6000},
 		{protocol: "mqtt", scheme: "ws", limit: 1000},
 		{protocol: "http", scheme: "tcp", limit: 32},
-	}))
+	}), ordeals...)
 }
 
 func TestSecuredGateway(t *testing.T) {
@@ -55,26 +76,29 @@ func TestSecuredGateway(t *testing.T) {
 		t.Skip("set FERRY_LONG=1: thousands of handshakes and password checks take minutes")
 	}
 	t.Parallel()
-	overload(t, startSite(t, true, []*door{
+	overload(t, startSite(t, true, memoryCap, []*door{
 		{protocol: "kafka", scheme: "tls", limit: 256},
 		{protocol: "mqtt", scheme: "tcp", limit: 6000},
 		{protocol: "mqtt", scheme: "tls", limit: 1000},
 		{protocol: "mqtt", scheme: "wss", limit: 750},
 		{protocol: "http", scheme: "tcp", limit: 32},
 		{protocol: "http", scheme: "tls", limit: 32},
-	}))
+	}), ordeals...)
 }
 
-func overload(t *testing.T, s *site) {
+func overload(t *testing.T, s *site, ordeals ...ordeal) {
 	var files syscall.Rlimit
-	if must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files)); files.Cur < openFiles {
-		t.Fatalf("the test needs %d open files and may have %d: raise ulimit -Hn", openFiles, files.Cur)
+	if must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files)); files.Max < openFiles {
+		t.Fatalf("the test needs %d open files and may have %d: raise ulimit -Hn", openFiles, files.Max)
 	}
 	s.fillWindow(t)
 	stopResidents := s.startResidents(t)
 	defer stopResidents()
 	for _, ordeal := range ordeals {
 		t.Run(ordeal.name, func(t *testing.T) {
+			if s.group != nil {
+				defer s.group.report(t)
+			}
 			s.endure(t, ordeal.begin)
 			if !s.gone() {
 				t.Logf("peak resident memory so far: %.1f MiB", float64(s.PeakRSS())/(1<<20))
@@ -122,8 +146,11 @@ type crowd struct {
 	t   *testing.T
 	ctx context.Context
 
-	halfway, arrived, background sync.WaitGroup
-	checks                       []func()
+	// strained says that the gateway may be too short of memory to look at a batch, or to keep every good connection.
+	strained bool
+
+	begun, halfway, arrived, background sync.WaitGroup
+	checks                              []func()
 }
 
 // endure has newcomers visit while the crowd arrives, and again when it is all there.
@@ -149,11 +176,12 @@ func (s *site) endure(t *testing.T, begin func(*crowd)) {
 
 // send runs count clients, so many at once. The gateway may turn any of them away, but unless
 // one gets as far as it meant to, the ordeal has tested nothing, so until then they come again.
-func (c *crowd) send(d *door, count, atOnce int, client func(i int) error) (succeeded *atomic.Int64) {
-	succeeded = new(atomic.Int64)
-	var next atomic.Int64
+func (c *crowd) send(d *door, count, atOnce int, client func(i int) error) {
+	var succeeded, next atomic.Int64
 	var lastError atomic.Pointer[error]
 	c.halfway.Add(1)
+	c.begun.Add(1)
+	begun := sync.OnceFunc(c.begun.Done)
 	for range atOnce {
 		c.arrived.Go(func() {
 			for i := int(next.Add(1)) - 1; i < count; i = int(next.Add(1)) - 1 {
@@ -164,7 +192,7 @@ func (c *crowd) send(d *door, count, atOnce int, client func(i int) error) (succ
 				for err != nil && succeeded.Load() == 0 && !c.gone() && c.pause(100*time.Millisecond) {
 					err = client(i)
 				}
-				if err == nil {
+				if begun(); err == nil {
 					succeeded.Add(1)
 				} else {
 					lastError.Store(&err)
@@ -177,7 +205,6 @@ func (c *crowd) send(d *door, count, atOnce int, client func(i int) error) (succ
 			c.t.Errorf("none of %d clients at %v got through: %v", count, d, *lastError.Load())
 		}
 	})
-	return succeeded
 }
 
 // pause reports whether the ordeal is still on after a while.

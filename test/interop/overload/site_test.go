@@ -14,6 +14,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"ferry/broker/auth"
 	"ferry/internal/testcerts"
 	"ferry/test/gateway"
@@ -47,9 +49,10 @@ type site struct {
 	*gateway.Gateway
 	doors []*door
 	users bool
+	group *cgroup // nil without a cap
 }
 
-func startSite(t *testing.T, users bool, doors []*door) *site {
+func startSite(t *testing.T, users bool, mostMemory int, doors []*door) *site {
 	authority := testcerts.New(t)
 	listen := map[string][]string{}
 	for _, d := range doors {
@@ -68,7 +71,10 @@ func startSite(t *testing.T, users bool, doors []*door) *site {
 		config += fmt.Sprintf("tls: {cert_file: %q, key_file: %q, client_ca_file: %q}\n", files.CertFile, files.KeyFile, files.ClientCAFile)
 		config += fmt.Sprintf("auth: {users: [{name: %s, password_hash: %q}, {name: retired, password_hash: %[2]q}]}\n", user, hash)
 	}
-	return &site{Gateway: gateway.Start(t, config), doors: doors, users: users}
+	s := &site{Gateway: gateway.New(t, config), doors: doors, users: users}
+	s.group = capGateway(t, s.Gateway, mostMemory)
+	s.Start()
+	return s
 }
 
 // each calls fn with the doors of a protocol, or with all for "".
@@ -107,6 +113,23 @@ func (d *door) open(ctx context.Context, from net.IP) (net.Conn, error) {
 		return upgrade(conn)
 	}
 	return conn, nil
+}
+
+// isConnected asks the kernel, since reading would block.
+func isConnected(conn net.Conn) (connected bool) {
+	switch conn := conn.(type) {
+	case *webSocket:
+		return isConnected(conn.Conn)
+	case *tls.Conn:
+		return isConnected(conn.NetConn())
+	case *net.TCPConn:
+		raw, _ := conn.SyscallConn()
+		_ = raw.Control(func(fd uintptr) {
+			info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO)
+			connected = err == nil && info.State == unix.BPF_TCP_ESTABLISHED
+		})
+	}
+	return connected
 }
 
 const upgradeRequest = "GET / HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n" +

@@ -1,0 +1,85 @@
+//go:build interop
+
+package overload
+
+import (
+	"fmt"
+	"net"
+	"os"
+	"testing"
+
+	"ferry/bridge/mqtt/mqtttest"
+)
+
+// plant is so many good devices, all of which must be served unless they are too many for the cap.
+type plant struct {
+	scheme       string
+	devices, cap int
+	tooMany      bool
+}
+
+// TestLargestPlant has no bad clients: only as many good ones as the manual says fit, and once twice as many.
+func TestLargestPlant(t *testing.T) {
+	for name, p := range map[string]plant{
+		"tcp":      {scheme: "tcp", devices: 5000, cap: 96 << 20},
+		"capped":   {scheme: "tcp", devices: 2500, cap: memoryCap},
+		"too many": {scheme: "tcp", devices: 5000, cap: memoryCap, tooMany: true},
+		"tls":      {scheme: "tls", devices: 890, cap: memoryCap},
+		"wss":      {scheme: "wss", devices: 670, cap: memoryCap},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if name != "tcp" && os.Getenv("FERRY_LONG") != "1" {
+				t.Skip("set FERRY_LONG=1")
+			}
+			doors := []*door{{protocol: "kafka", scheme: "tcp"}, {protocol: "mqtt", scheme: p.scheme}}
+			overload(t, startSite(t, p.scheme != "tcp", p.cap, doors), ordeal{"on the same tick", func(c *crowd) {
+				onTheSameTick(c, doors[1], p)
+			}})
+		})
+	}
+}
+
+func sensor(i int) string { return fmt.Sprint("sensor-", i) }
+
+// onTheSameTick has devices with sessions and wills publish together.
+func onTheSameTick(c *crowd, at *door, p plant) {
+	const rounds = 3
+	conns := make([]net.Conn, p.devices)
+	c.send(at, p.devices, 64, func(i int) error {
+		conn, err := at.open(c.ctx, goodHost)
+		if err == nil {
+			will := &mqtttest.Message{Topic: "status/" + sensor(i), Payload: "offline", QoS: 1, Retain: true}
+			err = connect(conn, mqtttest.Hello{ID: sensor(i), User: user, Password: password, Resume: true, Will: will})
+		}
+		if err == nil {
+			conns[i] = conn
+		}
+		return err
+	})
+	owed := p.devices
+	if c.group != nil && p.tooMany {
+		owed /= 4
+	}
+	c.checks = append(c.checks, func() {
+		for range rounds {
+			served := publishTogether(conns)
+			if c.t.Logf("%d of %d devices were served", served, p.devices); served < owed {
+				c.t.Errorf("there should be room for %d", owed)
+			}
+		}
+	})
+}
+
+func publishTogether(conns []net.Conn) (acknowledged int) {
+	for i, conn := range conns {
+		if conn != nil {
+			_, _ = conn.Write(publishPacket("plant/"+sensor(i), reading)) // an error shows below
+		}
+	}
+	for _, conn := range conns {
+		if conn != nil && publish(conn, nil) == nil {
+			acknowledged++
+		}
+	}
+	return acknowledged
+}
