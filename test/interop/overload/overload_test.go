@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -177,7 +178,8 @@ func (s *site) endure(t *testing.T, begin func(*crowd)) {
 // send runs count clients, so many at once. The gateway may turn any of them away, but unless
 // one gets as far as it meant to, the ordeal has tested nothing, so until then they come again.
 func (c *crowd) send(d *door, count, atOnce int, client func(i int) error) {
-	var succeeded, next atomic.Int64
+	var succeeded, late, next atomic.Int64
+	_, file, line, _ := runtime.Caller(1)
 	var lastError atomic.Pointer[error]
 	c.halfway.Add(1)
 	c.begun.Add(1)
@@ -197,10 +199,16 @@ func (c *crowd) send(d *door, count, atOnce int, client func(i int) error) {
 				} else {
 					lastError.Store(&err)
 				}
+				if c.ctx.Err() != nil {
+					late.Add(1)
+				}
 			}
 		})
 	}
 	c.checks = append(c.checks, func() {
+		if n := late.Load(); n > 0 {
+			c.t.Errorf("%d of the %d clients of %s:%d had no answer from %v in time", n, count, filepath.Base(file), line, d)
+		}
 		if succeeded.Load() == 0 {
 			c.t.Errorf("none of %d clients at %v got through: %v", count, d, *lastError.Load())
 		}
