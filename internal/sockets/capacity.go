@@ -15,8 +15,9 @@ const (
 	// objectCost is the kernel's memory for a socket that has been used and has empty queues, as measured on 64-bit Linux 6.12.
 	objectCost = 4 << 10
 
-	// leastCapacity is so few connections that ending them would cure no shortage.
-	leastCapacity = 512
+	// leastCapacity is so few connections that ending them would cure no shortage. An eviction
+	// leaves the newcomers, and the rest of this for clients that have signed in.
+	leastCapacity = newcomers + evictionBatch + 192
 	// evictionBatch is how far below the capacity an eviction goes, so that not each arrival needs one.
 	evictionBatch = 64
 	// newcomers is how many of the newest strangers are taken to be signing in.

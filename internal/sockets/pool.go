@@ -3,7 +3,7 @@
 //
 // A connection starts with small buffers, and busy ones share an allowance for larger ones (growth.go).
 // Even the small ones would be too much if thousands were full, so what they really hold is
-// measured, and beyond the limit those that have been stuck the longest are reset (sweep.go).
+// measured, and beyond the limit those with the most bytes stuck the longest are reset (sweep.go).
 // The limit and the number of connections also follow the memory that is left (capacity.go).
 package sockets
 

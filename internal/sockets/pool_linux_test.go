@@ -125,6 +125,25 @@ func TestUnreadSendersAreResetOldestFirstAndADeviceIsSpared(t *testing.T) {
 	}
 }
 
+func TestSendersThatWaitOutlastClientsThatDoNotRead(t *testing.T) {
+	r := newRig(t, 1<<20)
+	busy, fresh := r.connect(1, 1)[0], r.connect(1, 1)[0]
+	r.transfer(busy.client, busy.server, 8<<20)
+	r.await("their buffers to fill", func() bool {
+		stuff(busy.client)
+		stuff(fresh.client)
+		return waiting(busy) > 100<<10 && waiting(fresh) > pageSize
+	})
+	r.sweepNow()
+	r.pass(time.Second)
+	for _, p := range r.connect(100, 2) {
+		stuff(p.server.TCPConn)
+	}
+	if r.sweepNow(); busy.wasReset() || fresh.wasReset() || r.Status().Resets == 0 {
+		t.Errorf("%d were reset; the busy sender: %v; the fresh one: %v", r.Status().Resets, busy.wasReset(), fresh.wasReset())
+	}
+}
+
 func TestWritesKeepToTheLimitWithoutTheTimer(t *testing.T) {
 	const limit = 256 << 10
 	r := newRig(t, limit)

@@ -18,6 +18,9 @@ const (
 	// After a sweep, the next waits so many times as long as it took: far from the limit, and near it.
 	calmPause, tensePause = 50, 3
 
+	// headStart is how long bytes count as stuck when they are first seen.
+	headStart = 10 * time.Second
+
 	warningInterval = 10 * time.Second
 )
 
@@ -90,14 +93,26 @@ func (p *Pool) check(machine int64) {
 
 // holder is a connection with bytes waiting in the kernel.
 type holder struct {
-	conn    *Conn
-	bytes   int
-	stuckAt time.Duration
+	conn  *Conn
+	bytes int
+	blame float64
 }
 
-// byBlame puts first those that have been stuck the longest.
 func byBlame(a, b holder) int {
-	return cmp.Or(cmp.Compare(a.stuckAt, b.stuckAt), b.bytes-a.bytes, cmp.Compare(b.conn.number, a.conn.number))
+	return cmp.Or(cmp.Compare(b.blame, a.blame), cmp.Compare(b.conn.number, a.conn.number))
+}
+
+// blame multiplies bytes by how long they have been stuck. Received ones count a quarter, since they wait for the gateway.
+func (c *Conn) blame(now time.Duration, h held) (blame float64) {
+	in, out := now-c.in.stuckSince(now, h.received), now-c.out.stuckSince(now, h.unsent)
+	// A larger buffer was granted to be filled. That is the client's fault only once it stops reading.
+	if c.in.grant() == 0 {
+		blame += float64(h.received) / 4 * (in + headStart).Seconds()
+	}
+	if c.out.grant() == 0 || out > 0 {
+		blame += float64(h.unsent) * (out + headStart).Seconds()
+	}
+	return blame
 }
 
 // sweep measures the connections, and brings them within the limit.
@@ -106,10 +121,10 @@ func (p *Pool) sweep(now time.Duration, limit int64) {
 	p.held = 0
 	for _, c := range p.conns {
 		h := measure(int(c.fd))
-		stuckAt := min(c.in.stuckSince(now, h.received), c.out.stuckSince(now, h.unsent))
+		blame := c.blame(now, h)
 		if bytes := h.charge(); bytes > 0 {
 			p.held += int64(bytes)
-			holders = append(holders, holder{c, bytes, stuckAt})
+			holders = append(holders, holder{c, bytes, blame})
 		}
 	}
 	if p.held > limit {
