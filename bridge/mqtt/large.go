@@ -29,8 +29,8 @@ func (c *conn) readLarge(size int) error {
 	if c.session == nil {
 		return packet.Errorf(packet.ServerBusy, "too many large CONNECTs are under way")
 	}
-	weight := headroom.Weigh(size, c.server.largeSize)
-	if err := c.reserve(size, weight); err != nil {
+	weight, err := c.reserve(size)
+	if err != nil {
 		return err
 	}
 	whole := make([]byte, size)
@@ -54,22 +54,24 @@ func (c *conn) readLarge(size int) error {
 	return nil
 }
 
-func (c *conn) reserve(size, weight int) error {
+func (c *conn) reserve(size int) (weight int, err error) {
+	weight = headroom.Weigh(size, c.server.largeSize)
 	large, budget := c.server.large, c.server.broker.Budget()
 	ctx, cancel := c.waitContext()
 	defer cancel()
 	if !large.TryAcquire(int64(weight)) {
 		if err := c.server.awaitLarge(ctx, weight); err != nil {
-			return err
+			return 0, err
 		}
+		weight = headroom.Reweigh(large, weight, size, c.server.largeSize)
 	}
 	if !budget.TryReserve(size) {
 		if err := budget.Reserve(ctx, size); err != nil {
 			large.Release(int64(weight))
-			return err
+			return 0, err
 		}
 	}
-	return nil
+	return weight, nil
 }
 
 func (s *Server) awaitLarge(ctx context.Context, size int) error {

@@ -10,6 +10,7 @@ import (
 
 	"ferry/bridge/mqtt/packet"
 	"ferry/broker/auth"
+	"ferry/internal/headroom"
 )
 
 // endpoint is what one listener puts between the socket and MQTT.
@@ -93,6 +94,7 @@ func (c *conn) handshake() error {
 		return err
 	}
 	defer s.handshakes.Release(1)
+	headroom.Pace(ctx, maxHandshakeSize)
 
 	_ = c.socket.SetWriteDeadline(time.Now().Add(connectTimeout))
 	var carrier net.Conn = c.metered

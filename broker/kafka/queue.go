@@ -72,6 +72,7 @@ func (q *queue) enter(ctx context.Context, size, cost int) (lease, error) {
 		if err := q.await(ctx, weight); err != nil {
 			return lease{}, err
 		}
+		weight = headroom.Reweigh(q.room, weight, cost, q.size)
 	}
 	if err := q.budget.Reserve(ctx, cost); err != nil {
 		q.room.Release(int64(weight))

@@ -2,8 +2,12 @@ package headroom
 
 import (
 	"runtime"
+	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"ferry/internal/throttle"
 )
@@ -15,6 +19,38 @@ func TestLargeBuffersWeighMoreWhenLittleIsLeft(t *testing.T) {
 			t.Errorf("%+v: got %d", c, Weigh(c.size, 1000))
 		}
 	}
+}
+
+func TestTheWeightOfAShortageIsGivenBackWhenItHasPassed(t *testing.T) {
+	defer Set(plenty)
+	for left, want := range map[int64]int{0: 300, tight: 100} {
+		room := semaphore.NewWeighted(300)
+		room.TryAcquire(300)
+		Set(left)
+		if got := Reweigh(room, 300, 100, 300); got != want || !room.TryAcquire(int64(300-want)) || room.TryAcquire(1) {
+			t.Errorf("with %d left the weight is %d, or the room does not agree", left, got)
+		}
+	}
+}
+
+func TestPaceWaitsForTheNextCountOnlyInAShortage(t *testing.T) {
+	defer Set(plenty)
+	defer nextSet.Store(nextSet.Load())
+	synctest.Test(t, func(t *testing.T) {
+		nextSet.Store(new(make(chan struct{})))
+		Set(10)
+		var passed atomic.Int32
+		for range 3 {
+			go func() { Pace(t.Context(), 10); passed.Add(1) }()
+		}
+		if synctest.Wait(); passed.Load() != 1 {
+			t.Errorf("%d went ahead with room for one", passed.Load())
+		}
+		Set(0)
+		if synctest.Wait(); passed.Load() != 3 {
+			t.Errorf("%d went ahead after a count", passed.Load())
+		}
+	})
 }
 
 func TestARefusalTakesNothingAndBringsOnACollection(t *testing.T) {
