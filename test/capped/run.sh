@@ -32,7 +32,8 @@ CGO_ENABLED=0 go build -ldflags='-s -w' -o "$work/disk/ferry" ./cmd/ferry
 CGO_ENABLED=0 go test -c -vet=off -tags interop -o "$work/root/overload.test" ./test/interop/overload
 find "$unpacked" -type f -name busybox -path '*/bin/*' -exec cp {} "$work/root/bin/" \;
 cp "$here/init" "$work/root/"
-printf '%s\n' -test.v -test.parallel=1 -test.timeout=1h "$@" >"$work/root/flags"
+# The emulated processors are over ten times slower.
+printf '%s\n' -test.v -test.parallel=1 -test.timeout=1h -patience=4m "$@" >"$work/root/flags"
 (cd "$work/root" && find . | cpio --quiet --create --format newc --owner 0:0) >"$work/initrd"
 
 qemu-system-x86_64 -accel tcg,thread=multi -cpu max -smp 2 -m 3G -nic none -display none -serial stdio -no-reboot \

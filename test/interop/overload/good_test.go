@@ -7,6 +7,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"sync"
 	"testing"
@@ -21,7 +22,11 @@ import (
 
 // patience is how long a good client may take. It is generous, for a loaded machine, and yet
 // less than the time for which a crowd of stalled clients could hold memory if nothing evicted them.
-const patience = time.Minute
+var patience = time.Minute
+
+func init() {
+	flag.DurationVar(&patience, "patience", patience, "how long a good client may take; for an emulated machine")
+}
 
 // A picture is too large for the memory that every connection may use, so it competes with the crowd.
 var (

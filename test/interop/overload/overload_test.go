@@ -18,12 +18,8 @@ import (
 	"time"
 )
 
-const (
-	// memoryCap is held against the kernel's high-water mark of resident memory, which misses no peak.
-	memoryCap = 64 << 20
-	// openFiles is what the largest crowds of both gateways need.
-	openFiles = 20000
-)
+// memoryCap is held against the kernel's high-water mark of resident memory, which misses no peak.
+const memoryCap = 64 << 20
 
 type ordeal struct {
 	name  string
@@ -88,6 +84,10 @@ func TestSecuredGateway(t *testing.T) {
 }
 
 func overload(t *testing.T, s *site, ordeals ...ordeal) {
+	openFiles := uint64(16000) // for the largest crowd
+	if os.Getenv("FERRY_LONG") == "1" {
+		openFiles = 20000 // two gateways have crowds at once
+	}
 	var files syscall.Rlimit
 	if must(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files)); files.Max < openFiles {
 		t.Fatalf("the test needs %d open files and may have %d: raise ulimit -Hn", openFiles, files.Max)
