@@ -46,6 +46,7 @@ type decoder struct {
 	gzip           *gzip.Reader
 	zstdWhole      *zstd.Decoder
 	zstdStream     *zstd.Decoder
+	zstdWindow     int // the largest that zstdStream takes
 }
 
 func (d *decoder) open(c Codec, body []byte, maxRecord int) error {
@@ -131,6 +132,9 @@ func (d *decoder) buffer(size int) []byte {
 func (d *decoder) nextFromStream() ([]byte, error) {
 	buf := d.buffer(chunkSize)
 	n, err := d.stream.Read(buf)
+	if d.codec == Zstd && d.zstdWindow < maxWindow && (errors.Is(err, zstd.ErrWindowSizeExceeded) || errors.Is(err, zstd.ErrDecoderSizeExceeded)) {
+		return nil, errNoMemory
+	}
 	if err == io.EOF {
 		d.src, d.stream, err = nil, nil, nil
 	}
@@ -159,23 +163,29 @@ func (d *decoder) nextZstd() (chunk []byte, err error) {
 
 func (d *decoder) openZstdStream() (err error) {
 	var header zstd.Header
+	var window uint64
 	if header.Decode(d.src) == nil {
-		window := header.WindowSize
-		if header.SingleSegment {
+		if window = header.WindowSize; header.SingleSegment {
 			window = header.FrameContentSize
 		}
-		if window > maxWindow {
-			return fmt.Errorf("%w: a zstd window of %d bytes, the limit is %d", ErrTooLarge, window, maxWindow)
+	}
+	if window > maxWindow {
+		return fmt.Errorf("%w: a zstd window of %d bytes, the limit is %d", ErrTooLarge, window, maxWindow)
+	}
+	// Later frames may have larger windows, so without room for the largest the decoder is held to a small one.
+	most := maxWindow
+	if d.zstdStream == nil || d.zstdWindow < most {
+		if err := d.afford(most); err != nil && window > maxWholeZstd {
+			return err
+		} else if err != nil {
+			most = maxWholeZstd
 		}
 	}
-	if d.zstdStream == nil {
-		// The header's word counts for nothing, as later frames may have larger windows.
-		if err := d.afford(maxWindow); err != nil {
+	if d.zstdStream == nil || d.zstdWindow != most {
+		if d.zstdStream, err = newZstdDecoder(zstd.WithDecoderMaxWindow(uint64(most))); err != nil {
 			return err
 		}
-		if d.zstdStream, err = newZstdDecoder(zstd.WithDecoderMaxWindow(maxWindow)); err != nil {
-			return err
-		}
+		d.zstdWindow = most
 	}
 	d.block = nil
 	d.input.Reset(d.src)

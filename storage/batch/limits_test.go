@@ -6,6 +6,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"runtime"
+	"slices"
 	"sync"
 	"testing"
 
@@ -262,5 +263,24 @@ func TestOnlyLargeNewBatchesWaitForMemory(t *testing.T) {
 		if err := large.EachIfRoom(testLimit, ignore); err != nil {
 			t.Errorf("%s: a large batch with room: %v", name, err)
 		}
+	}
+}
+
+func TestALargeZstdBatchWithASmallWindowNeedsNoRoom(t *testing.T) {
+	defer headroom.Set(1 << 50)
+	plain := zeros(12, 512<<10)
+	body := plain[HeaderSize:]
+	narrow := withBody(plain, Zstd, zstdBody(t, body, 2<<20))
+	widening := withBody(plain, Zstd, slices.Concat(zstdBody(t, body[:3<<20], 64<<10), zstdBody(t, body[3<<20:], 8<<20)))
+	decoders.forget()
+	headroom.Set(0)
+	if err := narrow.EachIfRoom(testLimit, ignore); err != nil {
+		t.Error(err)
+	}
+	if err := widening.EachIfRoom(testLimit, ignore); !errors.Is(err, errNoMemory) {
+		t.Errorf("with a large window in a later frame: %v", err)
+	}
+	if err := widening.Each(testLimit, ignore); err != nil {
+		t.Errorf("the same, once stored: %v", err)
 	}
 }
