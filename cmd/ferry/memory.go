@@ -1,6 +1,8 @@
 package main
 
 import (
+	"fmt"
+	"math"
 	"os"
 	"runtime"
 	"runtime/debug"
@@ -32,9 +34,18 @@ func softLimit(memoryLimit configs.Size) configs.Size {
 // socketLimit is the share of memory_limit for what the kernel holds of clients' bytes.
 func socketLimit(memoryLimit configs.Size) int { return int(min(memoryLimit/8, configs.GiB)) }
 
+// socketMargin is what a burst may fill beyond that: all that a cap has above memory_limit.
+func socketMargin(memoryLimit, most configs.Size) int64 {
+	if most == noCap {
+		return int64(memoryLimit)
+	}
+	return int64(most - memoryLimit)
+}
+
 // limitMemory sets Go's soft memory limit, unless the operator has set GOMEMLIMIT.
 func limitMemory(memoryLimit, most configs.Size, pool *sockets.Pool) {
 	disableHugePages()
+	pool.SetMargin(socketMargin(memoryLimit, most), most != noCap)
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(int64(softLimit(memoryLimit)))
 		afterEachCollection(func() { refit(memoryLimit, most, pool) })
@@ -47,7 +58,11 @@ func refit(memoryLimit, most configs.Size, pool *sockets.Pool) {
 	reserved, buffers := pool.KernelBytes()
 	spare := int64(ceiling(memoryLimit, most, reserved) - h.least())
 	headroom.Set(spare)
-	pool.Fit(spare, most != noCap)
+	if most == noCap && spare < int64(socketLimit(memoryLimit)) {
+		// Nothing will kill the process, so a connection is not ended on an estimate alone.
+		spare = max(spare, int64(memoryLimit/6*5-resident()))
+	}
+	pool.Fit(spare)
 	limit := min(fittedLimit(memoryLimit, h), max(ceiling(memoryLimit, most, reserved+buffers), h.least()))
 	debug.SetMemoryLimit(int64(limit))
 	if limit > softLimit(memoryLimit) {
@@ -61,6 +76,16 @@ func ceiling(memoryLimit, most configs.Size, kernel int64) configs.Size {
 		return memoryLimit - outsideGo
 	}
 	return min(memoryLimit-outsideGo, most-cacheUnderCap-configs.Size(kernel))
+}
+
+// resident is the process's memory with its program's pages, or a great deal if the system does not tell.
+func resident() configs.Size {
+	statm, _ := os.ReadFile("/proc/self/statm")
+	var size, pages int64
+	if _, err := fmt.Sscan(string(statm), &size, &pages); err != nil {
+		return math.MaxInt64 / 2
+	}
+	return configs.Size(pages * int64(os.Getpagesize()))
 }
 
 // heap is what Go holds after a collection.

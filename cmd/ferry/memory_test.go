@@ -39,6 +39,15 @@ func TestTheKernelsShareCountsOnlyUnderACap(t *testing.T) {
 	}
 }
 
+func TestBurstsGetWhatACapHasAboveTheLimit(t *testing.T) {
+	const mib = configs.MiB
+	for most, want := range map[configs.Size]configs.Size{noCap: 64 * mib, 64 * mib: 0, 96 * mib: 32 * mib} {
+		if got := socketMargin(64*mib, most); got != int64(want) {
+			t.Errorf("under %v: got %d, want %v", most, got, want)
+		}
+	}
+}
+
 func TestEachCollectionIsFollowed(t *testing.T) {
 	followed := make(chan heap, 1)
 	afterEachCollection(func() {

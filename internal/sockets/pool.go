@@ -41,11 +41,17 @@ type Pool struct {
 	closing  int
 	accepted uint64
 	capacity int
+	margin   int64
+	capped   bool
+
+	// As of the last Fit.
+	short         bool
+	acceptedAtFit uint64
 
 	granted, share int
 	rebalanced     time.Duration
 
-	timer     *time.Timer // nil while the connections cannot exceed the limit
+	timer     *time.Timer // nil while the clients cannot exceed the limit by sending
 	nextSweep time.Duration
 	// held is what the last check found, and lowest the least that the machine's sockets have held since.
 	held, lowest int64
@@ -65,8 +71,8 @@ func NewPool(limit int, log *slog.Logger) *Pool {
 
 // Status is the "sockets" section of the gateway's status.
 type Status struct {
-	Connections int `json:"connections"`
-	LimitBytes  int `json:"limit_bytes"`
+	Connections int   `json:"connections"`
+	LimitBytes  int64 `json:"limit_bytes"`
 	// Resets and Evictions count the connections that were ended since the start: for their buffers, and for their number.
 	Resets    int64 `json:"resets"`
 	Evictions int64 `json:"evictions"`
@@ -76,7 +82,7 @@ type Status struct {
 func (p *Pool) Status() Status {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return Status{Connections: len(p.conns), LimitBytes: int(p.limit.Load()), Resets: p.resets, Evictions: p.evictions}
+	return Status{Connections: len(p.conns), LimitBytes: p.mostHeld(), Resets: p.resets, Evictions: p.evictions}
 }
 
 // Listen opens a TCP listener that yields a *Conn for each client.
@@ -109,7 +115,9 @@ func (l listener) Accept() (net.Conn, error) {
 	prepareConn(int(c.fd))
 	l.pool.mu.Lock()
 	l.pool.add(c)
-	l.pool.keepToCapacity()
+	if len(l.pool.conns)-newcomers-evictionBatch > l.pool.capacity {
+		l.pool.keepToCapacity()
+	}
 	l.pool.mu.Unlock()
 	l.pool.expect(smallestBuffer)
 	return c, nil

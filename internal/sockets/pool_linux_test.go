@@ -17,6 +17,7 @@ func TestAClientThatIsNotReadFillsOnlyASmallBuffer(t *testing.T) {
 	client := r.dial(1)
 	stuff(client) // before it is accepted
 	p := r.accept(client)
+	r.connect(200, 1)
 	stuff(client)
 	if got := waiting(p); got == 0 || got > smallestBuffer {
 		t.Errorf("%d bytes wait", got)
@@ -24,7 +25,7 @@ func TestAClientThatIsNotReadFillsOnlyASmallBuffer(t *testing.T) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.timer != nil {
-		t.Error("one connection is enough to start the timer")
+		t.Error("a small plant is enough to start the timer")
 	}
 }
 
@@ -205,16 +206,25 @@ func TestAClosedConnectionsLastBytesArriveOrAreLetGo(t *testing.T) {
 	}
 }
 
-func TestStrangersAndThenTheLargestCrowdGiveWayToAShortage(t *testing.T) {
-	r := newRig(t, 8<<20)
-	strangers, crowd, devices := r.connect(newcomers+50, 1), r.connect(400, 2), r.connect(100, 1)
-	for _, p := range slices.Concat(crowd, devices) {
+func settle(pairs []pair) []pair {
+	for _, p := range pairs {
 		p.server.Settle()
 	}
-	if r.Fit(0, true); r.Status().Evictions != 0 || r.Status().LimitBytes != 2<<20 {
+	return pairs
+}
+
+func TestStrangersAndThenTheLargestCrowdGiveWayToAShortage(t *testing.T) {
+	r := newRig(t, 8<<20)
+	r.SetMargin(0, true)
+	strangers, crowd, devices := r.connect(newcomers+50, 1), settle(r.connect(400, 2)), settle(r.connect(100, 1))
+	if r.Fit(0); r.Status().Evictions != 0 || r.Status().LimitBytes != 2<<20 {
 		t.Fatalf("with just enough memory: %+v", r.Status())
 	}
-	r.Fit(-86*(heapCost+socketCost), true)
+	shortage := -int64(len(strangers)+100-evictionBatch) * (heapCost + socketCost)
+	if r.Fit(shortage); r.Status().Evictions != 0 {
+		t.Fatalf("after one small shortage: %+v", r.Status())
+	}
+	r.Fit(shortage)
 	var evicted []pair
 	for _, p := range slices.Concat(strangers, crowd, devices) {
 		if p.wasReset() {
@@ -228,16 +238,54 @@ func TestStrangersAndThenTheLargestCrowdGiveWayToAShortage(t *testing.T) {
 		t.Errorf("an evicted connection writes %v", err)
 	}
 
-	before := r.Status().Evictions
-	late := r.connect(evictionBatch+1, 3)
-	if r.Status().Evictions == before || slices.ContainsFunc(slices.Concat(late, devices), pair.wasReset) {
+	var late []pair
+	for range 2*evictionBatch + 1 {
+		late = append(late, settle(r.connect(1, 3))...)
+	}
+	if !crowd[299].wasReset() {
 		t.Error("arrivals did not take the place of others")
 	}
-	if r.Fit(-1<<40, false); r.Status().Connections != leastCapacity-evictionBatch {
-		t.Errorf("%d are left by the worst shortage", r.Status().Connections)
+	if slices.ContainsFunc(slices.Concat(late, devices), pair.wasReset) {
+		t.Error("a smaller group gave way")
 	}
-	if r.Fit(1<<50, false); r.Status().LimitBytes != 8<<20 {
+	r.Fit(-1 << 40)
+	if left := slices.DeleteFunc(slices.Concat(crowd, devices, late), pair.wasReset); len(left) != leastCapacity-evictionBatch {
+		t.Errorf("%d are left by the worst shortage", len(left))
+	}
+	if r.Fit(1 << 50); r.Status().LimitBytes != 8<<20 {
 		t.Errorf("with plenty: %+v", r.Status())
+	}
+}
+
+func TestStrangersTakeNoPlaceOfClientsThatFit(t *testing.T) {
+	r := newRig(t, 8<<20)
+	devices := settle(r.connect(300, 1))
+	r.Fit(0)
+	strangers := r.connect(4*newcomers, 2)
+	if got := r.Status().Connections; got > len(devices)+newcomers+evictionBatch {
+		t.Errorf("%d are connected", got)
+	}
+	if slices.ContainsFunc(slices.Concat(devices, strangers[3*newcomers:]), pair.wasReset) {
+		t.Error("a device or a newcomer gave way")
+	}
+}
+
+func TestABurstMayFillTheMargin(t *testing.T) {
+	const devices = 100
+	for _, c := range []struct {
+		margin        int64
+		capped, reset bool
+	}{{0, false, true}, {devices * smallestBuffer, false, false}, {devices * socketCost, true, true}} {
+		r := newRig(t, 256<<10)
+		r.SetMargin(c.margin, c.capped)
+		pairs := r.connect(devices, 1)
+		for _, p := range pairs {
+			stuff(p.client)
+		}
+		r.await("the bytes", func() bool { return r.Status().Resets > 0 || waiting(pairs...) > devices*pageSize*2 })
+		if r.sweepNow(); (r.Status().Resets > 0) != c.reset {
+			t.Errorf("%+v: %+v", c, r.Status())
+		}
 	}
 }
 

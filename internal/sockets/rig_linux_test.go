@@ -86,7 +86,7 @@ func (r *rig) await(what string, done func() bool) {
 func (r *rig) sweepNow() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.sweep(r.now(), int64(r.limit.Load()))
+	r.sweep(r.now(), r.mostHeld())
 }
 
 // transfer sends size bytes from one end to the other, and checks them.

@@ -52,8 +52,13 @@ func (p *Pool) watch() {
 	}
 }
 
+// needsWatching leaves out what may be written, which expect sees to.
 func (p *Pool) needsWatching() bool {
-	return p.closing > 0 || int64(len(p.conns))*(smallestBuffer+mostUnsent)+int64(p.granted) > int64(p.limit.Load())
+	return p.closing > 0 || p.held > 0 || p.couldExceed(smallestBuffer)
+}
+
+func (p *Pool) couldExceed(each int64) bool {
+	return int64(len(p.conns))*each+int64(p.granted) > p.mostHeld()
 }
 
 func (p *Pool) tick() {
@@ -67,7 +72,7 @@ func (p *Pool) tick() {
 	if p.needsWatching() {
 		p.timer.Reset(checkInterval)
 	} else {
-		p.timer, p.held = nil, 0
+		p.timer = nil
 	}
 }
 
@@ -78,9 +83,9 @@ func (p *Pool) check(machine int64) {
 	if p.closing > 0 {
 		p.finishClosing()
 	}
-	began, limit := p.now(), int64(p.limit.Load())
+	began, limit := p.now(), p.mostHeld()
 	p.held, p.lowest = 0, machine
-	if machine <= limit/2 || !p.needsWatching() {
+	if machine <= limit/2 || !p.couldExceed(smallestBuffer+mostUnsent) {
 		return
 	}
 	p.sweep(began, limit)
@@ -89,6 +94,7 @@ func (p *Pool) check(machine int64) {
 		pause = tensePause
 	}
 	p.nextSweep = began + (p.now()-began)*pause
+	p.watch()
 }
 
 // holder is a connection with bytes waiting in the kernel.

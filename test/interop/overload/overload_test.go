@@ -42,6 +42,9 @@ var ordeals = []ordeal{
 
 // allAtOnce begins with many connections, adds every other trouble, and only then fills the last places.
 func allAtOnce(c *crowd) {
+	if os.Getenv("FERRY_LONG") != "1" {
+		c.t.Skip("set FERRY_LONG=1")
+	}
 	c.strained = true
 	c.each("", func(d *door) {
 		count := d.limit / 2

@@ -15,20 +15,23 @@ import (
 type plant struct {
 	scheme       string
 	devices, cap int
+	payload      int
 	tooMany      bool
 }
 
 // TestLargestPlant has no bad clients: only as many good ones as the manual says fit, and once twice as many.
 func TestLargestPlant(t *testing.T) {
 	for name, p := range map[string]plant{
-		"tcp":      {scheme: "tcp", devices: 5000, cap: 96 << 20},
-		"capped":   {scheme: "tcp", devices: 2500, cap: memoryCap},
-		"too many": {scheme: "tcp", devices: 5000, cap: memoryCap, tooMany: true},
-		"tls":      {scheme: "tls", devices: 890, cap: memoryCap},
-		"wss":      {scheme: "wss", devices: 670, cap: memoryCap},
+		"tcp":      {scheme: "tcp", devices: 5000, cap: 96 << 20, payload: 200},
+		"wordy":    {scheme: "tcp", devices: 5000, cap: 96 << 20, payload: 2000},
+		"large":    {scheme: "tcp", devices: 2000, cap: 128 << 20, payload: 8000},
+		"capped":   {scheme: "tcp", devices: 2500, cap: memoryCap, payload: 2000},
+		"too many": {scheme: "tcp", devices: 5000, cap: memoryCap, payload: 200, tooMany: true},
+		"tls":      {scheme: "tls", devices: 890, cap: memoryCap, payload: 2000},
+		"wss":      {scheme: "wss", devices: 670, cap: memoryCap, payload: 2000},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if name != "tcp" && os.Getenv("FERRY_LONG") != "1" {
+			if name != "tcp" && name != "large" && os.Getenv("FERRY_LONG") != "1" {
 				t.Skip("set FERRY_LONG=1")
 			}
 			doors := []*door{{protocol: "kafka", scheme: "tcp"}, {protocol: "mqtt", scheme: p.scheme}}
@@ -62,7 +65,7 @@ func onTheSameTick(c *crowd, at *door, p plant) {
 	}
 	c.checks = append(c.checks, func() {
 		for range rounds {
-			served := publishTogether(conns)
+			served := publishTogether(conns, noise(p.payload))
 			if c.t.Logf("%d of %d devices were served", served, p.devices); served < owed {
 				c.t.Errorf("there should be room for %d", owed)
 			}
@@ -70,10 +73,10 @@ func onTheSameTick(c *crowd, at *door, p plant) {
 	})
 }
 
-func publishTogether(conns []net.Conn) (acknowledged int) {
+func publishTogether(conns []net.Conn, payload []byte) (acknowledged int) {
 	for i, conn := range conns {
 		if conn != nil {
-			_, _ = conn.Write(publishPacket("plant/"+sensor(i), reading)) // an error shows below
+			_, _ = conn.Write(publishPacket("plant/"+sensor(i), payload)) // an error shows below
 		}
 	}
 	for _, conn := range conns {
