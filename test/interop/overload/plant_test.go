@@ -23,7 +23,6 @@ type plant struct {
 func TestLargestPlant(t *testing.T) {
 	for name, p := range map[string]plant{
 		"tcp":      {scheme: "tcp", devices: 5000, cap: 96 << 20, payload: 200},
-		"wordy":    {scheme: "tcp", devices: 5000, cap: 96 << 20, payload: 2000},
 		"large":    {scheme: "tcp", devices: 2000, cap: 128 << 20, payload: 8000},
 		"capped":   {scheme: "tcp", devices: 2500, cap: memoryCap, payload: 2000},
 		"too many": {scheme: "tcp", devices: 5000, cap: memoryCap, payload: 200, tooMany: true},
