@@ -16,17 +16,19 @@ import (
 	"go.uber.org/goleak"
 
 	"ferry/broker/auth"
+	"ferry/internal/sockets"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func start(t *testing.T) (*Server, string) {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	log := slog.New(slog.DiscardHandler)
+	listener, err := sockets.NewPool(8<<20, log).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := New(slog.New(slog.DiscardHandler), auth.Open())
+	s := New(log, auth.Open())
 	s.Serve(listener)
 	t.Cleanup(s.Close)
 	return s, listener.Addr().String()
