@@ -89,11 +89,11 @@ func (p *Pool) check(machine int64) {
 		return
 	}
 	p.sweep(began, limit)
-	pause := time.Duration(calmPause)
+	pause := calmPause
 	if p.held > limit/2 {
 		pause = tensePause
 	}
-	p.nextSweep = began + (p.now()-began)*pause
+	p.nextSweep = began + (p.now()-began)*time.Duration(pause)
 	p.watch()
 }
 
