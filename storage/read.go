@@ -126,6 +126,7 @@ func (l *Log) readStretch(buf []byte, offset, limit int64) (n int, next int64, e
 	if n == 0 {
 		return 0, offset, &suspicion{st.segment, st.pos, nil}
 	}
+	st.segment.setBookmark(place{st.pos, st.base})
 	return n, st.base, nil
 }
 
@@ -181,8 +182,10 @@ func (l *Log) choose(offset, limit int64) (st stretch, _ int64, x index, sum *in
 		if st.pos >= st.size || offset >= st.end {
 			continue
 		}
-		if at := seg.newest; at.offset <= offset && at.pos > st.pos && at.pos < st.size {
-			st.pos, st.base = at.pos, at.offset
+		for _, at := range [...]place{seg.newest, seg.bookmarked()} {
+			if at.offset <= offset && at.pos > st.pos && at.pos < st.size {
+				st.pos, st.base = at.pos, at.offset
+			}
 		}
 		x, sum = seg.indexSnapshot()
 		return st, offset, x, sum

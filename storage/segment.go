@@ -43,6 +43,9 @@ type segment struct {
 	linked  bool // the file's name is durable; guarded by syncing
 	// mended says that an unreadable page was zeroed, so zeros do not prove a torn write.
 	mended atomic.Bool
+	// bookmark is where the latest read ended, in the two 32-bit halves of an index entry.
+	// A reader that goes on from there needs no index.
+	bookmark atomic.Uint64
 }
 
 // contents is what a scan of a segment's file finds.
@@ -61,6 +64,15 @@ type contents struct {
 
 // place is where a batch starts.
 type place struct{ pos, offset int64 }
+
+func (seg *segment) setBookmark(at place) {
+	seg.bookmark.Store(uint64(at.offset-seg.base)<<32 | uint64(at.pos))
+}
+
+func (seg *segment) bookmarked() place {
+	packed := seg.bookmark.Load()
+	return place{pos: int64(uint32(packed)), offset: seg.base + int64(packed>>32)}
+}
 
 // hole is a damaged stretch of a segment, with the offsets that it held.
 type hole struct {

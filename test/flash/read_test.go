@@ -1,0 +1,74 @@
+package flash
+
+import (
+	"bytes"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"ferry/storage/batch"
+	"ferry/storage/vfs"
+)
+
+// sealedRig has a settled first segment with one record in each batch.
+func sealedRig(t *testing.T) *rig {
+	r := newRig(t, segmentBytes(smallSegment))
+	r.add(20, 1, smallSegment/16)
+	r.checkpoint()
+	return r
+}
+
+// readOne returns the offset of the batch that a read with room for one gives.
+func (r *rig) readOne(offset int64) int64 {
+	r.t.Helper()
+	buf := make([]byte, smallSegment/10)
+	_, _, err := r.partition().Read(buf, offset)
+	must(r.t, err)
+	return batch.Batch(buf).BaseOffset()
+}
+
+func TestOnlyAReaderThatJumpsLoadsTheIndex(t *testing.T) {
+	t.Parallel()
+	r := sealedRig(t)
+	var loads atomic.Int32
+	r.disk().SetHook(func(op vfs.Op, path string) error {
+		if op == vfs.OpOpen && strings.HasSuffix(path, ".index") {
+			loads.Add(1)
+		}
+		return nil
+	})
+	for _, c := range []struct {
+		offsets []int64
+		loads   int32
+	}{{span(0, 12), 0}, {span(3, 6), 1}, {span(10, 12), 1}} {
+		for _, offset := range c.offsets {
+			if got := r.readOne(offset); got != offset {
+				t.Errorf("a read at %d gives %d", offset, got)
+			}
+		}
+		if got := loads.Swap(0); got != c.loads {
+			t.Errorf("reading %v loads the index %d times, want %d", c.offsets, got, c.loads)
+		}
+	}
+}
+
+func TestDamageWhereAReaderPausedCostsOneBatch(t *testing.T) {
+	t.Parallel()
+	const paused = 6
+	for _, lost := range span(paused-1, paused+2) {
+		r := sealedRig(t)
+		r.readOne(paused - 1)
+		damage(t, r.disk(), files(t, r.disk(), dataDir+"/topics/"+topic+"-0", ".log")[0], func(b []byte) []byte {
+			b[bytes.Index(b, value(lost, smallSegment/16))]++
+			return b
+		})
+		want := int64(paused)
+		if lost == paused {
+			want++
+		}
+		if got := r.readOne(paused); got != want {
+			t.Errorf("with %d damaged, the reader goes on at %d", lost, got)
+		}
+		wantOffsets(t, "missing", r.missing(20), []int64{lost})
+	}
+}
