@@ -20,6 +20,7 @@ import (
 	"github.com/eclipse/paho.mqtt.golang/packets"
 
 	"ferry/internal/clock"
+	"ferry/internal/varint"
 )
 
 const (
@@ -128,11 +129,7 @@ func (l *link) Read(p []byte) (n int, err error) {
 }
 
 func (l *link) nextPacket() error {
-	first, err := l.in.ReadByte()
-	if err != nil {
-		return err
-	}
-	length, err := l.readLength()
+	first, length, err := readFixedHeader(l.in)
 	if err != nil {
 		return err
 	}
@@ -146,15 +143,17 @@ func (l *link) nextPacket() error {
 	return nil
 }
 
-func (l *link) readLength() (length int, err error) {
-	for shift := 0; shift < 28; shift += 7 {
-		c, err := l.in.ReadByte()
-		length |= int(c&0x7f) << shift
-		if err != nil || c < 0x80 {
-			return length, err
-		}
+// readFixedHeader returns a packet's first byte and its remaining length.
+func readFixedHeader(in io.ByteReader) (first byte, length int, err error) {
+	first, err = in.ReadByte()
+	if err != nil {
+		return 0, 0, err
 	}
-	return 0, errNotMQTT
+	n, err := varint.Read(in, 4)
+	if errors.Is(err, varint.ErrTooLong) {
+		err = errNotMQTT
+	}
+	return first, int(n), err
 }
 
 // pass gives paho a packet made of start and the next body bytes of the stream.

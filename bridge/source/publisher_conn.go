@@ -137,11 +137,7 @@ func (c *publisherConn) readConnack() error {
 }
 
 func (c *publisherConn) readPacket() (packet.Type, []byte, error) {
-	first, err := c.in.ReadByte()
-	var length uint64
-	if err == nil {
-		length, err = binary.ReadUvarint(c.in)
-	}
+	first, length, err := readFixedHeader(c.in)
 	if length > maxControlPacket {
 		return 0, nil, errNotMQTT
 	}

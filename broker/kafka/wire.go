@@ -9,6 +9,8 @@ import (
 	"math"
 
 	"github.com/twmb/franz-go/pkg/kbin"
+
+	"ferry/internal/varint"
 )
 
 var errMalformed = errors.New("malformed request")
@@ -87,20 +89,21 @@ func (d *decoder) int32() int32 {
 	return 0
 }
 
-func (d *decoder) uvarint() int {
-	var value uint64
-	for shift := 0; shift < 35; shift += 7 {
-		b := d.take(1)
-		if b == nil {
-			return 0
-		}
-		value |= uint64(b[0]&0x7f) << shift
-		if b[0] < 0x80 && value <= math.MaxInt32 {
-			return int(value)
-		}
+// ReadByte implements io.ByteReader.
+func (d *decoder) ReadByte() (byte, error) {
+	if b := d.take(1); b != nil {
+		return b[0], nil
 	}
-	d.fail("a length beyond 31 bits")
-	return 0
+	return 0, d.err
+}
+
+func (d *decoder) uvarint() int {
+	value, err := varint.Read(d, binary.MaxVarintLen32)
+	if err != nil || value > math.MaxInt32 {
+		d.fail("a length beyond 31 bits") // an error of the stream stays the first
+		return 0
+	}
+	return int(value)
 }
 
 // length reads the length of an array or of bytes, which is negative for null.
