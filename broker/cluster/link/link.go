@@ -28,6 +28,8 @@ const (
 	// maxStrangers bounds the connections that have proved nothing yet. The
 	// oldest makes way, so that idle ones cannot lock the nodes out.
 	maxStrangers = 32
+	// maxHandshake bounds what one of them may send: TLS's handshake, the proof and the greeting.
+	maxHandshake = 16 << 10
 	// maxPeerStreams bounds the streams with one node, likewise.
 	maxPeerStreams = 32
 )
@@ -97,9 +99,12 @@ func (l *Link) Serve(listener net.Listener) {
 }
 
 func (l *Link) serve(conn net.Conn, place *admission.Place) {
-	s := l.newStream(tls.Server(conn, l.opts.Key.tls))
+	meter := l.strangers.Meter(conn, maxHandshake)
+	s := l.newStream(tls.Server(meter, l.opts.Key.tls))
 	defer s.Close()
 	handler, err := l.admit(s)
+	meter.EndHandshake()
+	meter.Release()
 	place.Leave()
 	if err != nil {
 		if l.ctx.Err() == nil {

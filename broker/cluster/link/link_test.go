@@ -3,10 +3,12 @@ package link
 import (
 	"bytes"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -244,4 +246,16 @@ func FuzzFrames(f *testing.F) {
 			t.Fatalf("%x is read as %+v", frame, call)
 		}
 	})
+}
+
+func TestAStrangerMaySendOnlyAShortHandshake(t *testing.T) {
+	client, _ := pair(t, nil)
+	conn, err := net.Dial("tcp", client.opts.Addresses[2])
+	check(t, err)
+	defer conn.Close()
+	long := rightKey().tls.Clone()
+	long.NextProtos = append(slices.Repeat([]string{strings.Repeat("x", 255)}, maxHandshake/255), applicationProtocol)
+	if tls.Client(conn, long).HandshakeContext(t.Context()) == nil {
+		t.Error("the node read all of it")
+	}
 }
