@@ -17,6 +17,8 @@ type Cluster interface {
 	ID() string
 	// Nodes returns the data nodes by id.
 	Nodes() []Node
+	// Peers returns the way to the other data nodes.
+	Peers() Peers
 	// Propose returns once a command is committed and this node has applied it.
 	// It returns ErrConflict, once this node knows better, if the command's
 	// Version is not the present one, and wraps ErrUnavailable without a quorum.

@@ -16,7 +16,7 @@ func TestClusterReachesADeviceOnAnyNodeAndFailsOver(t *testing.T) {
 	}})
 	nodes := map[int32]*node{}
 	for _, member := range site.Running() {
-		nodes[member.NodeID()] = startNode(t, member.Broker, testConfig(), member.Cluster.Link())
+		nodes[member.NodeID()] = startNode(t, member.Broker, testConfig())
 	}
 	leader := site.Leader(topicName, 0).NodeID()
 	site.Settle()

@@ -44,7 +44,6 @@ import (
 	"ferry/bridge/mirror"
 	"ferry/bridge/outlet"
 	"ferry/broker"
-	"ferry/broker/cluster/link"
 	"ferry/broker/progress"
 	"ferry/internal/clock"
 	"ferry/internal/memory"
@@ -66,7 +65,6 @@ type downlink struct {
 	log    *slog.Logger
 	outlet outlet.Outlet
 	lend   func(mirror string) *mirror.Loan
-	nodes  *link.Link
 	memory *memory.Quota
 	began  time.Duration // monotonic
 	last   atomic.Pointer[Receipt]
@@ -278,10 +276,12 @@ func (d *downlink) retire(r *runner) {
 
 func (d *downlink) openPorts(listener outlet.Listener) []outlet.Port {
 	ports := []outlet.Port{d.outlet.Open(listener)}
-	for _, node := range d.broker.Nodes() {
-		if node.ID != d.broker.NodeID() && !d.onEachNode() {
-			ports = append(ports, openRemote(d.nodes, node.ID, d.service(), listener))
-		}
+	if d.onEachNode() {
+		return ports
+	}
+	peers := d.broker.Peers()
+	for _, node := range peers.IDs() {
+		ports = append(ports, openRemote(peers, node, d.service(), listener))
 	}
 	return ports
 }

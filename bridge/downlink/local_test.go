@@ -21,7 +21,7 @@ import (
 func TestOutcomes(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
-	n, now := startNode(t, b.Broker, testConfig(), nil).reading(), b.Clock.Now()
+	n, now := startNode(t, b.Broker, testConfig()).reading(), b.Clock.Now()
 	c := n.device("pump", "set/pump/#")
 	produce(t, b.Broker,
 		order(now, "ignored", "1", "mqtt-topic", "set/pump/speed", "mqtt-response-topic", "answer", "mqtt-correlation-data", "id", "by", "me", "trace", "\xff"),
@@ -46,7 +46,7 @@ func TestOutcomes(t *testing.T) {
 func TestSessionsThatAreAway(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
-	n := startNode(t, b.Broker, testConfig(), nil).reading()
+	n := startNode(t, b.Broker, testConfig()).reading()
 	n.device("pump", "set/#").Disconnect()
 	watcher := n.device("watcher", "set/seen")
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "late", "ferry-expiry", "10s"), order(b.Clock.Now(), "set/seen", "1"), order(b.Clock.Now(), "set/a", "2"))
@@ -56,7 +56,7 @@ func TestSessionsThatAreAway(t *testing.T) {
 	n.stop()
 	b = b.Restart()
 	b.Clock.Advance(20 * time.Second)
-	n = startNode(t, b.Broker, testConfig(), nil).reading()
+	n = startNode(t, b.Broker, testConfig()).reading()
 	watcher = n.device("watcher", "")
 	pump := n.device("pump", "")
 	for owed := map[string]bool{"1": true, "2": true}; len(owed) > 0; { // their MQTT topics differ, so either may come first
@@ -76,12 +76,12 @@ func TestSessionsThatAreAway(t *testing.T) {
 func TestPowerCutRepeatsNothing(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
-	n := startNode(t, b.Broker, testConfig(), nil).reading()
+	n := startNode(t, b.Broker, testConfig()).reading()
 	c := n.device("pump", "set/#")
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "1", "ferry-guid", "one"))
 	c.Next()
 	b = b.PowerCut(1)
-	n = startNode(t, b.Broker, testConfig(), nil).reading()
+	n = startNode(t, b.Broker, testConfig()).reading()
 	c = n.device("pump", "")
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "1", "ferry-guid", "one"), order(b.Clock.Now(), "set/a", "2"))
 	obey(t, c, "2")
@@ -91,13 +91,13 @@ func TestPowerCutRepeatsNothing(t *testing.T) {
 func TestWeekWithoutPowerAndWithoutATimeService(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
-	n := startNode(t, b.Broker, testConfig(), nil).reading()
+	n := startNode(t, b.Broker, testConfig()).reading()
 	n.device("pump", "set/#").Disconnect()
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "old"), order(b.Clock.Now(), "set/b", "old"))
 	n.holds(2)
 	b.Clock.SetSynchronised(false) // the clock goes on from where it stood
 	b = b.PowerCut(1)
-	n = startNode(t, b.Broker, testConfig(), nil).reading()
+	n = startNode(t, b.Broker, testConfig()).reading()
 	c := n.device("pump", "")
 	n.await("the problem", func(s Status) bool { return strings.Contains(s.Problem, "cannot be told (2 wait)") })
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "new"))
@@ -113,7 +113,7 @@ func TestWeekWithoutPowerAndWithoutATimeService(t *testing.T) {
 func TestAbsentDeviceHoldsUpNoOther(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
-	n := startNode(t, b.Broker, testConfig(), nil).reading()
+	n := startNode(t, b.Broker, testConfig()).reading()
 	n.device("away", "set/away").Disconnect()
 	c := n.device("pump", "set/pump")
 	var flood []batch.Record
@@ -150,7 +150,7 @@ func TestGUIDsAreBoundedAndSurvive(t *testing.T) {
 func TestReloadJudgesWaitingCommandsByTheNewKeys(t *testing.T) {
 	t.Parallel()
 	b, config := newBroker(t), testConfig()
-	n := startNode(t, b.Broker, config, nil).reading()
+	n := startNode(t, b.Broker, config).reading()
 	n.device("pump", "set/#").Disconnect()
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "x"), order(b.Clock.Now(), "set/b", "1"))
 	n.holds(2)
@@ -183,7 +183,7 @@ func TestRetentionSparesUnreadCommands(t *testing.T) {
 		}
 		return topic.Partition(0).LogStart()
 	}
-	n := startNode(t, b.Broker, testConfig(), nil).reading()
+	n := startNode(t, b.Broker, testConfig()).reading()
 	n.device("pump", "set/#").Disconnect()
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "1"))
 	n.holds(1)
@@ -192,7 +192,7 @@ func TestRetentionSparesUnreadCommands(t *testing.T) {
 	if start := retain(); start != 0 {
 		t.Fatalf("retention took the commands before %d", start)
 	}
-	n = startNode(t, b.Broker, testConfig(), nil)
+	n = startNode(t, b.Broker, testConfig())
 	obey(t, n.device("pump", ""), "1", "2")
 	expectReceipts(t, b.Broker, Delivered, Delivered)
 	await(t, "retention to take what has its receipt", func() bool { return retain() == 2 })
@@ -207,14 +207,14 @@ func TestRetentionSparesUnreadCommands(t *testing.T) {
 	}
 	other := testConfig()
 	other.Topic = "other"
-	startNode(t, b.Broker, other, nil)
+	startNode(t, b.Broker, other)
 	await(t, "retention to take the rest", func() bool { return retain() == 4 })
 }
 
 func TestBackupReplaysNothingWithoutACentre(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
-	n := startNode(t, b.Broker, testConfig(), nil).reading()
+	n := startNode(t, b.Broker, testConfig()).reading()
 	n.device("pump", "set/#").Disconnect()
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "1"))
 	n.holds(1)
@@ -228,7 +228,7 @@ func TestBackupReplaysNothingWithoutACentre(t *testing.T) {
 	must(t, err)
 
 	b = putBack(t, b, disk)
-	device := startNode(t, b.Broker, testConfig(), nil).reading().device("pump", "")
+	device := startNode(t, b.Broker, testConfig()).reading().device("pump", "")
 	produce(t, b.Broker, order(b.Clock.Now(), "set/a", "2"))
 	obey(t, device, "2")
 	expectReceipts(t, b.Broker, Unknown, Delivered)
@@ -237,7 +237,7 @@ func TestBackupReplaysNothingWithoutACentre(t *testing.T) {
 func TestRemovedDownlinkFreesItsTopicAfterASlowCard(t *testing.T) {
 	t.Parallel()
 	b := newBroker(t)
-	startNode(t, b.Broker, testConfig(), nil).reading().stop()
+	startNode(t, b.Broker, testConfig()).reading().stop()
 	must(t, b.Progress().Declare(t.Context(), progress.Downlink, nil))
 	stall, cancel := context.WithTimeout(t.Context(), stopTime+retryPause)
 	defer cancel()

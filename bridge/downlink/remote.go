@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"ferry/bridge/outlet"
-	"ferry/broker/cluster/link"
+	"ferry/broker"
 	"ferry/internal/clock"
 	"ferry/internal/mustjson"
 	"ferry/internal/varint"
@@ -35,7 +35,7 @@ type frame struct {
 
 // wire sends frames in order without making anyone wait. The table bounds what it holds.
 type wire struct {
-	stream *link.Stream
+	stream broker.Stream
 	work   chan struct{}
 
 	mu      sync.Mutex
@@ -43,7 +43,7 @@ type wire struct {
 	changed bool
 }
 
-func newWire(stream *link.Stream) *wire { return &wire{stream: stream, work: make(chan struct{}, 1)} }
+func newWire(stream broker.Stream) *wire { return &wire{stream: stream, work: make(chan struct{}, 1)} }
 
 func (w *wire) send(f frame) {
 	w.mu.Lock()
@@ -110,7 +110,7 @@ func (w *wire) write(ctx context.Context) {
 }
 
 // serveOutlet lets another node's runner use this node's outlet. What is unsettled when the stream ends is withdrawn.
-func serveOutlet(running, streaming context.Context, stream *link.Stream, o outlet.Outlet) {
+func serveOutlet(running, streaming context.Context, stream broker.Stream, o outlet.Outlet) {
 	ctx, cancel := context.WithCancel(streaming)
 	defer cancel()
 	defer context.AfterFunc(running, cancel)()
@@ -168,13 +168,13 @@ type visit struct {
 	out     map[uint64]bool // the handovers that are unsettled; nil once the stream has ended
 }
 
-func openRemote(nodes *link.Link, node int32, service string, listener outlet.Listener) outlet.Port {
+func openRemote(peers broker.Peers, node int32, service string, listener outlet.Listener) outlet.Port {
 	ctx, stop := context.WithCancel(context.Background())
 	p := &remotePort{listener: listener, stop: stop}
 	p.running.Go(func() {
 		for ctx.Err() == nil {
 			opening, cancel := context.WithTimeout(ctx, 5*answerTime)
-			stream, err := nodes.Open(opening, node, service)
+			stream, err := peers.Open(opening, node, service)
 			cancel()
 			if err == nil {
 				p.serve(ctx, stream)
@@ -185,7 +185,7 @@ func openRemote(nodes *link.Link, node int32, service string, listener outlet.Li
 	return p
 }
 
-func (p *remotePort) serve(ctx context.Context, stream *link.Stream) {
+func (p *remotePort) serve(ctx context.Context, stream broker.Stream) {
 	v := &visit{wire: newWire(stream), answers: make(chan frame, 1), ended: make(chan struct{}), out: map[uint64]bool{}}
 	v.run(ctx, func(f frame) {
 		p.mu.Lock()

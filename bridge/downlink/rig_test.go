@@ -21,7 +21,6 @@ import (
 	"ferry/broker"
 	"ferry/broker/auth/authtest"
 	"ferry/broker/brokertest"
-	"ferry/broker/cluster/link"
 	"ferry/broker/progress"
 	"ferry/configs"
 	"ferry/storage"
@@ -63,7 +62,7 @@ type node struct {
 	stop   func()
 }
 
-func startNode(t *testing.T, b *broker.Broker, config configs.Downlink, nodes *link.Link, mirrors ...configs.Mirror) *node {
+func startNode(t *testing.T, b *broker.Broker, config configs.Downlink, mirrors ...configs.Mirror) *node {
 	log := slog.New(slog.NewTextHandler(t.Output(), nil))
 	router, err := route.New(b, nil, log)
 	must(t, err)
@@ -76,7 +75,7 @@ func startNode(t *testing.T, b *broker.Broker, config configs.Downlink, nodes *l
 	must(t, err)
 	n, stopped := &node{t: t, broker: b, addr: listener.Addr().String()}, false
 	n.set = Start(Options{
-		Downlinks: n.declare(config), Broker: b, Logger: log, Lend: uplinks.Lend, Nodes: nodes,
+		Downlinks: n.declare(config), Broker: b, Logger: log, Lend: uplinks.Lend,
 		Outlet: func(d configs.Downlink) outlet.Outlet {
 			if d.Retain {
 				return server.DesiredState()

@@ -13,7 +13,6 @@ import (
 	"ferry/bridge/mirror"
 	"ferry/bridge/outlet"
 	"ferry/broker"
-	"ferry/broker/cluster/link"
 	"ferry/broker/progress"
 	"ferry/configs"
 	"ferry/internal/clock"
@@ -33,8 +32,6 @@ type Options struct {
 	Lend func(mirror string) *mirror.Loan
 	// Place differs for a copy of the data folder. See PlaceOf.
 	Place string
-	// Nodes leads to the other nodes, if there are any.
-	Nodes *link.Link
 }
 
 // Set is a gateway's running downlinks. Reload and Close are for one goroutine.
@@ -140,7 +137,7 @@ func (s *Set) newDownlink(config configs.Downlink, among int) *downlink {
 	b := s.options.Broker
 	d := &downlink{
 		rules: rules{Downlink: config, site: b.SiteName(), node: b.NodeName(), maxPayload: b.MaxMessageBytes()},
-		topic: config.TopicFor(b.SiteName()), broker: b, outlet: s.options.Outlet(config), lend: s.options.Lend, nodes: s.options.Nodes,
+		topic: config.TopicFor(b.SiteName()), broker: b, outlet: s.options.Outlet(config), lend: s.options.Lend,
 		place: s.options.Place, began: b.Clock().Mono(), startEnds: &s.startEnds,
 		log:    throttle.Spaced(s.options.Logger.With("downlink", config.Name), time.Minute),
 		memory: b.Budget().Clients.Part(b.Budget().Shares.Downlinks / among),
@@ -161,9 +158,7 @@ func (d *downlink) start() {
 	if d.Mirror == "" {
 		d.session = d.broker.Progress().Reader(specOf(d.Downlink, d.site).ID()).Open(ctx, nil)
 	}
-	if d.nodes != nil {
-		d.nodes.Handle(d.service(), func(stream context.Context, from *link.Stream) { serveOutlet(ctx, stream, from, d.outlet) })
-	}
+	d.broker.Peers().Handle(d.service(), func(stream context.Context, from broker.Stream) { serveOutlet(ctx, stream, from, d.outlet) })
 	origins := d.findOrigins(nil, never)
 	running.Go(func() { d.supervise(ctx, origins) })
 }

@@ -47,7 +47,7 @@ func (c *centre) card() *brokertest.Broker {
 }
 
 func (c *centre) start(b *brokertest.Broker) *node {
-	return startNode(c.t, b.Broker, c.config, nil, c.mirror)
+	return startNode(c.t, b.Broker, c.config, c.mirror)
 }
 
 func (c *centre) send(key, value string, headers ...string) {
@@ -239,12 +239,12 @@ func TestDesiredStateOfMoreKeysThanTheTableHolds(t *testing.T) {
 				return
 			}
 			// A local topic has no receipts to go by, so only a ledger that knows it gives any for what came before the start.
-			n := startNode(t, b.Broker, c.config, nil).reading()
+			n := startNode(t, b.Broker, c.config).reading()
 			produce(t, b.Broker, order(b.Clock.Now(), "set/0", "first"))
 			expectReceipts(t, b.Broker, Delivered)
 			n.stop()
 			produce(t, b.Broker, history...)
-			startNode(t, b.Broker, c.config, nil)
+			startNode(t, b.Broker, c.config)
 			expectReceipts(t, b.Broker, slices.Concat([]Outcome{Delivered}, slices.Repeat([]Outcome{Expired}, keys), slices.Repeat([]Outcome{Delivered}, keys))...)
 		})
 	}

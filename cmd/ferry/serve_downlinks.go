@@ -15,9 +15,6 @@ import (
 func (g *gateway) startDownlinks(context.Context) error {
 	options := downlink.Options{Downlinks: g.config.Downlinks, Broker: g.broker, Logger: g.log, Outlet: g.outletOf, Lend: g.mirrors.Lend}
 	options.Place = downlink.PlaceOf(filepath.Join(g.config.DataDir, "state"))
-	if g.cluster != nil {
-		options.Nodes = g.cluster.Link()
-	}
 	g.downlinks = downlink.Start(options)
 	g.onStop(g.downlinks.Close)
 	g.parts.Downlinks.Set(g.downlinks.Status)
