@@ -17,9 +17,6 @@ type Downlink struct {
 	Expiry  time.Duration `mapstructure:"expiry"`  // once validated, zero only with Retain
 	Retain  bool          `mapstructure:"retain"`
 	Source  string        `mapstructure:"source"` // empty: the built-in broker
-
-	// Auditor is the mirror whose upstream can tell an old image of the card: Mirror, or for a local topic the first there is.
-	Auditor string `mapstructure:"-"`
 }
 
 const (
@@ -52,10 +49,6 @@ func (c *Config) validateDownlinks(r report) {
 			c.warnings = append(c.warnings, "downlink "+d.Name+": expiry has no effect with retain, since desired state holds until it is replaced")
 		}
 		d.validate(r.at(i), c)
-		d.Auditor = d.Mirror
-		if d.Mirror == "" && len(c.Mirrors) > 0 && !c.Cluster.Enabled() { // a cluster's state never goes back in time
-			d.Auditor = c.Mirrors[0].Name
-		}
 		topic := d.TopicFor(c.SiteName())
 		for _, other := range c.Downlinks[:i] {
 			if other.Mirror == d.Mirror && other.Source == d.Source && other.TopicFor(c.SiteName()) == topic {

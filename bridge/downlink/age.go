@@ -1,6 +1,7 @@
 package downlink
 
 import (
+	"slices"
 	"time"
 
 	"ferry/bridge/outlet"
@@ -77,6 +78,25 @@ func (p *position) gauge(a *arrival, now clock.Bounds) time.Duration {
 		return 0
 	}
 	return p.Lead + skew
+}
+
+// gaugeBacklog gives the commands of a backlog the lead that a later one of them shows. They wait until
+// the backlog has been read, or fills the table.
+func (t *table) gaugeBacklog(now clock.Bounds) {
+	leads := map[int32]time.Duration{}
+	for _, c := range slices.Backward(t.open) {
+		if !c.ungauged || !now.Known {
+			continue
+		}
+		if lead := leads[c.Partition]; lead > c.Lead {
+			c.Lead = lead
+			t.touch(c)
+		}
+		if ahead := now.Mono - c.seen - since(c.Timestamp, now.Latest); ahead > skew {
+			leads[c.Partition] = max(leads[c.Partition], ahead+skew)
+		}
+		c.ungauged = t.parts[c.Partition].behind && !t.pressed
+	}
 }
 
 // localLimit is when a command on a local topic expires if nobody vouches for the date. It is known

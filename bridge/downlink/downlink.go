@@ -15,9 +15,9 @@
 // young enough, is expired only if it is surely too old, and otherwise waits. The outlet is given the limit on its own
 // monotonic clock, ends MQTT's resend at it, and resets a connection that still holds the bytes.
 //
-// A ledger that is missing, is a copy (place_linux.go), or lacks a start (starts.go) or a receipt (audit.go) that the centre has, is in doubt.
-// What the topic held before this run is then not delivered, and gets the receipt unknown if it has had none.
-// A local topic's ledger is held against the centre too, if there is one (vouch.go).
+// A ledger that is missing, is a copy (place_linux.go), is behind its boot mark (bootmark.go), or lacks a start (starts.go)
+// or a receipt (audit.go) that the centre has, is in doubt. What the topic held before this run is then not delivered,
+// and gets the receipt unknown if it has had none. So does what a local topic held, unless the boot mark vouches for the ledger.
 //
 // A local topic's position in broker/progress follows the ledger, and keeps every command that it may have to read again.
 //
@@ -61,6 +61,7 @@ type downlink struct {
 	rules
 	topic  string
 	place  string
+	marks  string
 	broker *broker.Broker
 	log    *slog.Logger
 	outlet outlet.Outlet
@@ -252,6 +253,10 @@ func (d *downlink) newRunner(held role) (*runner, error) {
 		r.table.load(key[len(r.prefix):], value)
 		return nil
 	})
+	if r.onCard && !d.Retain {
+		r.mark = bootMark(fmt.Sprintf("%s-%x", d.marks, xxhash.Sum64String(r.prefix)))
+		r.table.compareMark(r.mark.read())
+	}
 	r.table.resume(r.now())
 	if r.onCard { // nobody else has had this ledger meanwhile
 		r.table.blindAt = d.began

@@ -21,6 +21,7 @@ const (
 	commandKeys  = "c/" // <partition>/<offset>/<timestamp>
 	guidKeys     = "g/" // <page>
 	positionKeys = "p/" // <partition>
+	serialKey    = "n/"
 	startKey     = "s/"
 )
 
@@ -34,8 +35,9 @@ type position struct {
 	// DoubtEnd follows the commands that a life of this gateway which the ledger does not know of may have delivered.
 	DoubtEnd int64  `json:"doubt_end,omitempty"`
 	Folder   uint64 `json:"folder,omitempty"`
-	// Unvouched follows the commands of a local topic that wait for the centre, so that the next leader waits too.
-	Unvouched int64 `json:"unvouched,omitempty"`
+	// UnprovenEnd follows the commands of a local topic that came before a boot, or before the start of a cluster's node.
+	// The topic goes back in time together with its ledger, so nothing shows whether they have been delivered.
+	UnprovenEnd int64 `json:"unproven_end,omitempty"`
 	// Lead is how far the producer's clock has been seen ahead of the centre's, last when it said LeadAt.
 	Lead   time.Duration `json:"lead,omitempty"`
 	LeadAt int64         `json:"lead_at,omitempty"`
@@ -86,7 +88,7 @@ func (c *command) stored() entry {
 // changes returns the writes that bring the ledger up to date, without the runner's prefix, and how many outcomes
 // they hold. Any first part of them is safe to recover from. Unless all is set, it leaves out positions that have moved alone.
 func (t *table) changes(all bool) (ops []state.Op, decided int) {
-	if len(t.changed) == 0 && !all && !t.unsavedDoubt && !t.unsavedStart {
+	if len(t.changed) == 0 && !all && !t.unsavedDoubt && !t.unsavedStart && !t.unsavedSerial {
 		return nil, 0
 	}
 	for _, c := range t.changed {
@@ -102,7 +104,11 @@ func (t *table) changes(all bool) (ops []state.Op, decided int) {
 			p.changed, ops = false, append(ops, state.Op{Key: positionKeys + strconv.Itoa(int(partition)), Value: mustjson.Marshal(p.position)})
 		}
 	}
-	if t.unsavedStart { // last, since it ends the evidence for any doubt in the positions
+	// These two are last, since they end the evidence for any doubt in the positions.
+	if t.unsavedSerial {
+		t.unsavedSerial, ops = false, append(ops, state.Op{Key: serialKey, Value: mustjson.Marshal(t.serial)})
+	}
+	if t.unsavedStart {
 		t.unsavedStart, ops = false, append(ops, state.Op{Key: startKey, Value: mustjson.Marshal(t.start)})
 	}
 	return ops, decided
@@ -137,6 +143,8 @@ func (t *table) load(key string, value []byte) {
 			t.unread[c.identity] = c
 			err = json.Unmarshal(value, &c.entry)
 		}
+	case serialKey:
+		err = json.Unmarshal(value, &t.serial)
 	case startKey:
 		err = json.Unmarshal(value, &t.start)
 	case guidKeys:

@@ -2,16 +2,25 @@ package downlink
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
 
+	"ferry/broker"
 	"ferry/broker/progress"
 	"ferry/internal/clock"
 	"ferry/storage"
 	"ferry/storage/batch"
 )
+
+// startEndKey names a local partition for one downlink.
+type startEndKey struct{ downlink, partition string }
+
+// endAtStart returns where a partition ended when this process first saw it. A reload or a failover puts no image back, so neither moves it.
+func (d *downlink) endAtStart(p *broker.Partition) int64 {
+	end, _ := d.startEnds.LoadOrStore(startEndKey{d.Name, p.StateName()}, p.LogEnd())
+	return end.(int64)
+}
 
 // readLocal is the feed of one local partition. origin is a moment at which that did not exist, or never.
 func (r *runner) readLocal(ctx context.Context, origin time.Duration) {
@@ -26,24 +35,20 @@ func (r *runner) readLocal(ctx context.Context, origin time.Duration) {
 		return from, err
 	}
 	id, checked := p.Topic().ID(), r.now().Mono
-	e := extent{partition: p.Index(), log: xxhash.Sum64(id[:]), start: p.LogStart(), end: p.LogEnd(), unused: origin != never}
+	e := extent{partition: p.Index(), log: xxhash.Sum64(id[:]), start: p.LogStart(), end: p.LogEnd(), unused: origin != never, endAtStart: r.endAtStart(p)}
 	e.first = e.end
 	if r.Retain {
 		e.first = e.start
 	}
 	// What comes from liveFrom on was not there at the moment after.
 	var from, liveFrom int64
-	var asking sync.WaitGroup
-	defer asking.Wait()
-	after, atStart := checked, r.endAtStart(p)
+	after := checked
 	r.update(func(t *table) {
 		known := t.parts[e.partition]
 		e.unused = e.unused && (known == nil || known.Log != e.log)
 		from, liveFrom, r.reading = t.begin([]extent{e})[0], e.end, true
 		if e.unused {
 			after, liveFrom = origin, e.start
-		} else if r.Auditor != "" && !r.Retain && t.beginVouching(e.partition, atStart) {
-			asking.Go(func() { (&upstreamFeed{runner: r}).askCentre(ctx) })
 		}
 	})
 	for ctx.Err() == nil {

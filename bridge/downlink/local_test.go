@@ -250,3 +250,47 @@ func TestRemovedDownlinkFreesItsTopicAfterASlowCard(t *testing.T) {
 	defer Start(Options{Broker: b.Broker}).Close()
 	await(t, "its reader to be forgotten", func() bool { return b.Progress().Reader(specOf(testConfig(), "gw").ID()) == nil })
 }
+
+func TestImageOfALocalTopicReplaysNothing(t *testing.T) {
+	t.Parallel()
+	for _, history := range []string{"", "boot", "boot start", "deliver", "deliver boot", "deliver boot start", "start deliver", "boot start deliver"} {
+		t.Run(history, func(t *testing.T) {
+			t.Parallel()
+			b, config := newBroker(t), testConfig()
+			n := startNode(t, b.Broker, config).reading()
+			n.device("pump", "set/#").Disconnect()
+			produce(t, b.Broker, order(b.Clock.Now(), "set/a", "1"))
+			n.holds(1)
+			image := b.FS.Kill()
+			for step := range strings.FieldsSeq(history) {
+				switch step {
+				case "boot":
+					n.stop()
+					reboot(t)
+				case "start":
+					n.stop()
+					b = putBack(t, b, image.Kill())
+					n = startNode(t, b.Broker, config).reading()
+				case "deliver":
+					produce(t, b.Broker, order(b.Clock.Now(), "set/a", "x"))
+					n.device("pump", "").Next()
+				}
+			}
+			n.stop()
+
+			b = putBack(t, b, image)
+			n = startNode(t, b.Broker, config).reading()
+			config.Expiry *= 2 // a reload must neither clear a doubt nor raise one
+			n.set.Reload(n.declare(config))
+			device := n.reading().device("pump", "")
+			produce(t, b.Broker, order(b.Clock.Now(), "set/a", "2"))
+			if history == "" {
+				obey(t, device, "1", "2")
+				expectReceipts(t, b.Broker, Delivered, Delivered)
+			} else {
+				obey(t, device, "2")
+				expectReceipts(t, b.Broker, Unknown, Delivered)
+			}
+		})
+	}
+}

@@ -119,6 +119,7 @@ func (t *table) plan(topics []string, views []outlet.View, now clock.Bounds) [][
 				*r = recipient{id: r.id, handover: t.lastHandover, path: path{to.port, to.Connection}, handedAt: now.Mono}
 				handovers[to.port] = append(handovers[to.port], outlet.Handover{ID: r.handover, Message: c.message, To: to.Subscriber, Until: views[to.port].Now + left})
 				t.handovers[r.handover] = c
+				t.advanceSerial()
 				t.touch(c)
 			}
 			a.out[r.id] = append(a.out[r.id], r)

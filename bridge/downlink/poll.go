@@ -154,7 +154,7 @@ func (p *poller) take(ctx context.Context, fetched map[int32]upstream.Fetched, s
 	atEnd = true
 	for _, c := range p.cursors {
 		got, answered := fetched[c.partition]
-		if len(got.Batches) > 0 {
+		if len(got.Batches) > 0 && p.Retain {
 			p.setBehind([]*cursor{c}, true)
 		}
 		p.memory.Force(len(got.Batches))

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -75,7 +77,7 @@ func startNode(t *testing.T, b *broker.Broker, config configs.Downlink, mirrors 
 	must(t, err)
 	n, stopped := &node{t: t, broker: b, addr: listener.Addr().String()}, false
 	n.set = Start(Options{
-		Downlinks: n.declare(config), Broker: b, Logger: log, Lend: uplinks.Lend,
+		Downlinks: n.declare(config), Broker: b, Logger: log, Lend: uplinks.Lend, BootMarks: filepath.Join(runtimeDir(t), "mark"),
 		Outlet: func(d configs.Downlink) outlet.Outlet {
 			if d.Retain {
 				return server.DesiredState()
@@ -94,6 +96,16 @@ func startNode(t *testing.T, b *broker.Broker, config configs.Downlink, mirrors 
 	t.Cleanup(n.stop)
 	return n
 }
+
+// runtimeDir is the same folder throughout a test.
+func runtimeDir(t *testing.T) string {
+	dir := filepath.Join(filepath.Dir(t.TempDir()), "run")
+	must(t, os.MkdirAll(dir, 0o700))
+	return dir
+}
+
+// reboot loses the boot marks. No node may run meanwhile.
+func reboot(t *testing.T) { must(t, os.RemoveAll(runtimeDir(t))) }
 
 func (n *node) declare(config configs.Downlink) []configs.Downlink {
 	downlinks := []configs.Downlink{config}

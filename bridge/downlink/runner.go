@@ -33,6 +33,7 @@ type runner struct {
 	state   storage.State
 	onCard  bool // that is this node's own state, which nobody else writes and which can go back in time
 	prefix  string
+	mark    bootMark
 	ports   []outlet.Port // this node's first
 	scanner scanner       // the feed's
 	broken  bool          // a write has failed, so no other may follow
@@ -45,8 +46,8 @@ type runner struct {
 	charged int
 	needed  int64 // the durable ledger needs no command of a local topic before this offset
 	// Each problem is empty while its part works.
-	feedProblem, outletProblem, receiptProblem, vouchProblem string
-	linkDown, reading                                        bool
+	feedProblem, outletProblem, receiptProblem string
+	linkDown, reading                          bool
 }
 
 func (r *runner) now() clock.Bounds { return r.broker.Time().Bounds() }
@@ -249,6 +250,7 @@ func (r *runner) withdraw() {
 // save makes the table's changes durable. What meanwhile writes can share their sync.
 func (r *runner) save(ctx context.Context, all bool, meanwhile func() error) error {
 	r.mu.Lock()
+	serial, advanced := r.table.serial, r.table.unsavedSerial
 	ops, decided := r.table.changes(all)
 	needed := max(r.needed, r.table.neededFrom(r.role.partition.Index()))
 	r.mu.Unlock()
@@ -266,6 +268,11 @@ func (r *runner) save(ctx context.Context, all bool, meanwhile func() error) err
 	if err != nil {
 		r.broken = true
 		return fmt.Errorf("its record of commands cannot be stored: %w", err)
+	}
+	if advanced && r.mark != "" {
+		if err := r.mark.write(serial); err != nil {
+			r.log.Warn("a downlink cannot leave its boot mark, so it will take a restart for a boot", "cause", err)
+		}
 	}
 	r.mu.Lock()
 	r.table.durable, r.needed = r.table.durable+decided, needed

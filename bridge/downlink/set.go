@@ -32,6 +32,8 @@ type Options struct {
 	Lend func(mirror string) *mirror.Loan
 	// Place differs for a copy of the data folder. See PlaceOf.
 	Place string
+	// BootMarks is how the paths of files begin that last until the next boot.
+	BootMarks string
 }
 
 // Set is a gateway's running downlinks. Reload and Close are for one goroutine.
@@ -138,7 +140,7 @@ func (s *Set) newDownlink(config configs.Downlink, among int) *downlink {
 	d := &downlink{
 		rules: rules{Downlink: config, site: b.SiteName(), node: b.NodeName(), maxPayload: b.MaxMessageBytes()},
 		topic: config.TopicFor(b.SiteName()), broker: b, outlet: s.options.Outlet(config), lend: s.options.Lend,
-		place: s.options.Place, began: b.Clock().Mono(), startEnds: &s.startEnds,
+		place: s.options.Place, marks: s.options.BootMarks, began: b.Clock().Mono(), startEnds: &s.startEnds,
 		log:    throttle.Spaced(s.options.Logger.With("downlink", config.Name), time.Minute),
 		memory: b.Budget().Clients.Part(b.Budget().Shares.Downlinks / among),
 	}

@@ -141,6 +141,7 @@ func (w *world) feed() {
 		}
 	}
 	w.table.reach(0, w.cursor)
+	w.table.parts[0].behind = false
 }
 
 // pass is runner.pass. If it is risky, the power may fail in the middle of its write or right after it.

@@ -58,9 +58,6 @@ func (f *upstreamFeed) noteStart(ctx context.Context) error {
 		return err
 	}
 	key := f.site + "/" + f.Name
-	if f.Mirror == "" { // each partition has a ledger of its own
-		key += fmt.Sprint("/", f.role.partition.Index())
-	}
 	var denial error
 	if !f.compared { // only once, since a write whose reply was lost would look like another run's
 		denial = f.compareStarts(ctx, topic, key)
@@ -78,13 +75,12 @@ func (f *upstreamFeed) noteStart(ctx context.Context) error {
 // compareStarts puts the commands from before this run in doubt, unless the ledger knows of the downlink's latest start.
 func (f *upstreamFeed) compareStarts(ctx context.Context, topic *upstream.Topic, key string) error {
 	f.mu.Lock()
-	known, trusts := f.table.start, f.table.trustsInherited() || f.table.vouching.asking
+	known, trusts := f.table.start, f.table.trustsInherited()
 	f.mu.Unlock()
 	if !trusts {
 		return nil
 	}
-	// A local topic notes a start only if commands wait for it, so its ledger may rightly know of none.
-	unknown := known.Log != topic.Fingerprint() && (f.Mirror != "" || known != start{})
+	unknown := known.Log != topic.Fingerprint()
 	if !unknown {
 		_, err := f.scan(ctx, topic, 0, known.Next, toTheEnd, func(r *batch.Record) { unknown = unknown || string(r.Key) == key })
 		if errors.Is(err, kerr.OffsetOutOfRange) {

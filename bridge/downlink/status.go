@@ -84,7 +84,7 @@ func (r *runner) addStatus(s *Status) {
 	s.Reading = s.Reading && r.reading
 	s.Problem = cmp.Or(s.Problem, r.receiptProblem)
 	if len(t.open) > 0 {
-		s.Problem = cmp.Or(s.Problem, r.outletProblem, r.vouchProblem)
+		s.Problem = cmp.Or(s.Problem, r.outletProblem)
 	}
 	if s.Problem == "" && r.feedProblem != "" {
 		s.Problem, s.LinkDown = r.feedProblem, r.linkDown

@@ -30,6 +30,9 @@ type table struct {
 	// folder differs in a copy of the data folder, and forgetful says that this one may have lost its last commits.
 	folder    uint64
 	forgetful bool
+	// continuous says that the boot mark rules out an old image of the card.
+	continuous, unsavedSerial bool
+	serial                    serial
 
 	parts   map[int32]*part
 	guids   guids
@@ -45,7 +48,6 @@ type table struct {
 	unsavedDoubt bool
 	start        start // the latest that the ledger knows of
 	unsavedStart bool
-	vouching     vouching
 	survey       *survey       // nil unless desired state has filled the table
 	blindAt      time.Duration // from then on, no earlier life of this gateway can have delivered anything
 	settleAt     time.Duration
@@ -65,7 +67,7 @@ type part struct {
 	inherited int64         // what lies below was there before this run
 	tookAt    time.Duration // when its last command was read
 	opened    bool
-	behind    bool // the log may have more, which would outdate desired state
+	behind    bool // the log may have more, which would outdate desired state or date a backlog
 	changed   bool
 }
 
@@ -78,6 +80,7 @@ type command struct {
 	cost             int
 	restored         bool // an earlier run read it
 	cleared          bool // no earlier life can have delivered it
+	ungauged         bool // a later command of its backlog may yet show that its producer's clock is ahead
 	ready            bool
 	sawNobody        bool
 	changed          bool
@@ -95,6 +98,8 @@ type extent struct {
 	// first is where to begin without a ledger, and unused says that nobody can have delivered from there on.
 	first  int64
 	unused bool
+	// endAtStart is where a local partition ended when this process first saw it.
+	endAtStart int64
 }
 
 // begin returns where to read each partition from.
@@ -124,6 +129,10 @@ func (t *table) begin(extents []extent) (from []int64) {
 		}
 		if !p.opened {
 			p.opened, p.inherited = true, e.end
+			if unproven := min(e.endAtStart, e.end); !t.continuous && !t.retain && unproven > max(p.read, p.UnprovenEnd) {
+				p.UnprovenEnd, p.changed = unproven, true
+			}
+			t.advanceSerial()
 			t.loseUnread(e.partition, func(offset int64) bool { return offset >= e.end })
 		}
 		t.counts.Missed += max(e.start-p.Next, 0)
@@ -229,6 +238,7 @@ func (t *table) take(a arrival, now clock.Bounds) bool {
 	if t.local {
 		c.localLimit = localLimit(&a, now)
 	}
+	c.ungauged = p.behind && !t.local && !t.retain && !a.appendTime && !c.Looked
 	c.Quiet = c.Quiet || a.receipted
 	t.open = append(t.open, c)
 	t.charge(c, a.size())
@@ -265,7 +275,8 @@ func (t *table) takeDesired(c *command, now clock.Bounds) {
 
 // suspects says whether an earlier life of this gateway, which the ledger does not know of, may have delivered c.
 func (t *table) suspects(c *command) bool {
-	return !c.cleared && (c.unaudited || t.doubts(c) || t.vouching.suspects(c))
+	p := t.parts[c.Partition]
+	return !c.cleared && (c.unaudited || t.doubts(c) || p != nil && c.Offset < p.UnprovenEnd)
 }
 
 // doubts says whether the ledger is known to miss the life in which c came.
@@ -287,6 +298,7 @@ func (t *table) review(now clock.Bounds) (topics []string) {
 	if !behind {
 		t.survey = nil
 	}
+	t.gaugeBacklog(now)
 	for _, c := range slices.Backward(t.open) {
 		c.ready = false
 		if c.ending == "" && t.retain {
@@ -341,25 +353,21 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 		c.cleared = true
 	}
 	switch suspect, overtaken := t.suspects(c), c.message != nil && due[c.message.Topic]; {
-	case suspect && !overtaken && t.awaitsCentre(c, now):
-		if !now.Known {
-			t.undated++
-		}
 	case suspect && !overtaken && !now.Known && standing != stale && !c.restored:
 		t.undated++
 	case suspect:
-		c.Quiet = c.Quiet || t.vouching.receipted[c.identity] || c.untraceable && t.doubts(c) && standing == stale && !c.restored
+		c.Quiet = c.Quiet || c.untraceable && t.doubts(c) && standing == stale && !c.restored
 		if c.message == nil {
 			t.end(c, Refused, c.refusal, now)
 		} else if t.doubts(c) {
 			t.end(c, Unknown, "it is older than this card's record of commands", now)
 		} else {
-			t.end(c, Unknown, "it is from before the start, and the centre's records could not rule out an old image of the card", now)
+			t.end(c, Unknown, "it is from before the start, and nothing rules out an old image of the card", now)
 		}
 	case c.message == nil:
 		t.end(c, Refused, c.refusal, now)
 	case standing == fresh:
-		c.ready = true
+		c.ready = !c.ungauged
 	case standing == misdated && !c.Looked && !c.sawNobody:
 		t.end(c, Refused, "its timestamp is ahead of the centre's clock, or missing, so its age cannot be told", now)
 	case standing != undated && c.sawNobody && !c.Looked:

@@ -131,6 +131,7 @@ func TestCardThatGoesBackInTimeReplaysNothing(t *testing.T) {
 			c.link.SetMode(faultproxy.Down)
 			n.stop()
 
+			reboot(t)
 			c.Clock.Advance(time.Second)
 			n = c.start(image)
 			device = n.device("pump", "set/#")
@@ -167,6 +168,7 @@ func TestImageReplaysNothingThoughNoReceiptGotOut(t *testing.T) {
 				c.link.SetMode(faultproxy.Pass)
 			}
 
+			reboot(t)
 			device := c.start(image.Kill()).reading().device("pump", "")
 			c.send("set/a", "2")
 			if restored {
@@ -349,6 +351,7 @@ func TestImageOfARunningGatewayReplaysNothing(t *testing.T) {
 	device.Next()
 	n.stop()
 
+	reboot(t)
 	c.Clock.Advance(time.Second)
 	b.Clock.Advance(time.Second)
 	device = c.start(putBack(t, b, image, c.mirror)).reading().device("pump", "")
@@ -357,54 +360,50 @@ func TestImageOfARunningGatewayReplaysNothing(t *testing.T) {
 	c.expect(Delivered, Unknown, Delivered)
 }
 
-func TestImageOfALocalTopicReplaysNothing(t *testing.T) {
+func TestSnapshotReplaysNothingThoughTheCentreHasNoTraceOfIt(t *testing.T) {
 	t.Parallel()
-	for _, name := range []string{"no image", "link down", "image of a stopped gateway", "image of a running gateway"} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			c := newCentre(t)
-			c.config.Mirror, c.config.Auditor = "", c.mirror.Name
-			b := newBroker(t, c.mirror)
-			n := c.start(b).reading()
-			n.device("pump", "set/#").Disconnect()
-			produce(t, b.Broker, order(b.Clock.Now(), "set/a", "1"))
-			n.holds(1)
-			image := b.FS.Kill()
-			if name == "image of a running gateway" { // no other start follows, so only the receipt tells
-				obey(t, n.device("pump", ""), "1")
-				c.expect(Delivered)
-			}
-			n.stop()
-			switch name {
-			case "image of a stopped gateway": // no receipt follows, so only the start tells
-				n = c.start(putBack(t, b, image.Kill(), c.mirror))
-				n.device("pump", "").Next()
-				n.stop()
-			case "link down":
-				c.link.SetMode(faultproxy.Down)
-			}
+	c := newCentre(t)
+	_, err := c.EnsureTopic(t.Context(), topicName)
+	must(t, err)
+	b := c.card()
+	n := c.start(b).reading()
+	n.device("pump", "set/#").Disconnect()
+	c.send("set/a", "1")
+	n.holds(1)
+	snapshot := b.FS.Kill()
+	n.device("pump", "").Next()
+	c.link.SetMode(faultproxy.Down)
+	n.stop()
 
-			b = putBack(t, b, image, c.mirror)
-			n = c.start(b).reading()
-			device := n.device("pump", "")
-			switch name {
-			case "no image":
-				obey(t, device, "1")
-			case "link down":
-				n.await("the problem", func(s Status) bool { return strings.Contains(s.Problem, "before the start wait") })
-			default:
-				n.holds(0)
-			}
-			produce(t, b.Broker, order(b.Clock.Now(), "set/a", "2"))
-			obey(t, device, "2")
-			c.link.SetMode(faultproxy.Pass)
-			if name == "no image" || name == "image of a running gateway" {
-				c.expect(Delivered, Delivered)
-			} else {
-				c.expect(Unknown, Delivered)
-			}
-		})
-	}
+	c.link.SetMode(faultproxy.Pass)
+	device := c.start(putBack(t, b, snapshot, c.mirror)).reading().device("pump", "")
+	c.send("set/a", "2")
+	obey(t, device, "2")
+	c.expect(Unknown, Delivered)
+}
+
+func TestBacklogShowsAClockThatIsAhead(t *testing.T) {
+	t.Parallel()
+	const lead = 10 * time.Minute
+	c := newCentre(t)
+	_, err := c.EnsureTopic(t.Context(), topicName)
+	must(t, err)
+	b := c.card()
+	n := c.start(b).reading()
+	device := n.device("pump", "set/#")
+	c.send("set/a", "1")
+	obey(t, device, "1")
+	c.expect(Delivered)
+
+	c.link.SetMode(faultproxy.Down)
+	n.await("the outage", func(s Status) bool { return s.LinkDown })
+	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/a", "late"))
+	c.Clock.Advance(lead) // its timestamp is now the centre's time
+	b.Clock.Advance(lead)
+	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/b", "x"))
+	c.link.SetMode(faultproxy.Pass)
+	c.expect(Delivered, Expired, Refused)
+	device.Ping()
 }
 
 func TestProducerWhoseClockIsKnownToBeAhead(t *testing.T) {
@@ -432,42 +431,4 @@ func TestProducerWhoseClockIsKnownToBeAhead(t *testing.T) {
 	c.expect(Delivered, Delivered, Expired)
 	c.send("set/a", "3") // the clock has been put right
 	obey(t, device, "3")
-}
-
-func TestReloadWithTheLinkDownKeepsLocalCommands(t *testing.T) {
-	t.Parallel()
-	for _, name := range []string{"since the start", "vouched for", "not vouched for"} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			c := newCentre(t)
-			c.config.Mirror, c.config.Auditor = "", c.mirror.Name
-			b := newBroker(t, c.mirror)
-			n := c.start(b).reading()
-			n.device("pump", "set/#").Disconnect()
-			n.device("watcher", "set/#").Disconnect()
-			produce(t, b.Broker, order(b.Clock.Now(), "set/a", "1"))
-			n.holds(1)
-			if name != "vouched for" {
-				c.link.SetMode(faultproxy.Down)
-			}
-			if name != "since the start" {
-				n.stop()
-				b = b.Restart()
-				n = c.start(b).reading()
-			}
-			if name == "vouched for" { // a delivery shows that the centre has answered
-				obey(t, n.device("watcher", ""), "1")
-				c.link.SetMode(faultproxy.Down)
-			}
-
-			c.config.Expiry *= 2
-			n.set.Reload(n.declare(c.config))
-			device := n.reading().device("pump", "")
-			produce(t, b.Broker, order(b.Clock.Now(), "set/a", "2"))
-			if name != "not vouched for" {
-				obey(t, device, "1")
-			}
-			obey(t, device, "2")
-		})
-	}
 }

@@ -27,7 +27,7 @@ func (c *checker) checkDownlinks(ctx context.Context, file *configs.Config) {
 		default:
 			c.checkDownlink(ctx, conn, d, d.TopicFor(file.SiteName()))
 		}
-		audited = audited || d.Auditor == c.config.Name && !d.Retain
+		audited = audited || d.Mirror == c.config.Name && !d.Retain
 	}
 	if !audited {
 		return

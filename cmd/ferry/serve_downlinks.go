@@ -14,7 +14,7 @@ import (
 // startDownlinks comes after their outlets and mirrors, so that they stop before those.
 func (g *gateway) startDownlinks(context.Context) error {
 	options := downlink.Options{Downlinks: g.config.Downlinks, Broker: g.broker, Logger: g.log, Outlet: g.outletOf, Lend: g.mirrors.Lend}
-	options.Place = downlink.PlaceOf(filepath.Join(g.config.DataDir, "state"))
+	options.Place, options.BootMarks = downlink.PlaceOf(filepath.Join(g.config.DataDir, "state")), downlink.BootMarks(g.config.DataDir)
 	g.downlinks = downlink.Start(options)
 	g.onStop(g.downlinks.Close)
 	g.parts.Downlinks.Set(g.downlinks.Status)

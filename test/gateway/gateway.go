@@ -40,6 +40,8 @@ type Gateway struct {
 	log     peers.Log
 	process *peers.Process
 	peakRSS int64
+	// runtimeDir stands for /run.
+	runtimeDir string
 }
 
 // Start is New followed by Start.
@@ -54,7 +56,7 @@ func Start(t testing.TB, yaml string) *Gateway {
 func New(t testing.TB, yaml string) *Gateway {
 	t.Helper()
 	dir := t.TempDir()
-	g := &Gateway{t: t, DataDir: filepath.Join(dir, "data"), ConfigFile: filepath.Join(dir, "ferry.yaml")}
+	g := &Gateway{t: t, DataDir: filepath.Join(dir, "data"), ConfigFile: filepath.Join(dir, "ferry.yaml"), runtimeDir: t.TempDir()}
 	g.Configure(yaml)
 	g.log.ShowOnFailure(t, "ferry at "+g.KafkaAddr)
 	return g
@@ -87,7 +89,7 @@ func (g *Gateway) Launch() {
 		program = []string{Build(g.t)}
 	}
 	cmd := command(program[0], slices.Concat(program[1:], []string{"serve", "--config", g.ConfigFile}))
-	cmd.Env = append(cmd.Env, env...)
+	cmd.Env = append(append(cmd.Env, "RUNTIME_DIRECTORY="+g.runtimeDir), env...)
 	g.process = peers.Spawn(g.t, cmd, &g.log)
 }
 
@@ -121,6 +123,9 @@ func (g *Gateway) Kill() {
 	g.notePeakRSS()
 	g.process.Kill()
 }
+
+// Reboot takes away what the gateway keeps in the machine's memory. It must not be running.
+func (g *Gateway) Reboot() { g.runtimeDir = g.t.TempDir() }
 
 // Restart is Stop followed by Start.
 func (g *Gateway) Restart() {

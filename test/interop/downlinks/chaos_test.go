@@ -127,6 +127,7 @@ func (s *storm) wrongness() time.Duration {
 }
 
 func (s *storm) boot() {
+	s.ferry.Reboot()
 	s.ferry.ClockOffset = s.wrongness()
 	s.ferry.Start()
 }

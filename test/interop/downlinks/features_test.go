@@ -171,6 +171,7 @@ downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish:
 		})
 		g.Kill()
 		restoreImage(t, g, image)
+		g.Reboot()
 	}
 }
 

@@ -1,0 +1,63 @@
+package downlink
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+
+	"github.com/cespare/xxhash/v2"
+
+	"ferry/internal/mustjson"
+)
+
+// A boot mark is a copy of a ledger's serial in a file that lives in memory. No image of the card has it, so until
+// the next boot it tells an old image from a restart, without a link and whatever has reached the centre.
+
+// serial counts a ledger's runs and handovers. Each boot begins a new series.
+type serial struct {
+	Series uint64 `json:"series"`
+	Count  int64  `json:"count"`
+}
+
+// BootMarks returns how the paths of a data folder's boot marks begin.
+func BootMarks(dataDir string) string {
+	absolute, _ := filepath.Abs(dataDir) // two folders that share a mark only put each other's commands in doubt
+	return filepath.Join(cmp.Or(os.Getenv("RUNTIME_DIRECTORY"), "/dev/shm"), fmt.Sprintf("ferry-%x", xxhash.Sum64String(absolute)))
+}
+
+// bootMark is the path of one ledger's mark, or empty if it has none.
+type bootMark string
+
+// read returns zero if there is no mark.
+func (m bootMark) read() (marked serial) {
+	if text, err := os.ReadFile(string(m)); err != nil || json.Unmarshal(text, &marked) != nil {
+		return serial{}
+	}
+	return marked
+}
+
+// write replaces the mark, and leaves none if it cannot, since an earlier one would vouch for an old image.
+func (m bootMark) write(s serial) error {
+	_ = os.Remove(string(m))
+	// The folder may be open to all users, so what another has put there is not followed.
+	file, err := os.OpenFile(string(m), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(mustjson.Marshal(s))
+	return cmp.Or(err, file.Close())
+}
+
+// compareMark is called between load and resume.
+func (t *table) compareMark(marked serial) {
+	t.continuous = marked != serial{} && marked.Series == t.serial.Series && marked.Count <= t.serial.Count
+	if !t.continuous {
+		t.forgetful = t.forgetful || marked != serial{}
+		t.serial = serial{Series: rand.Uint64()}
+	}
+}
+
+func (t *table) advanceSerial() { t.serial.Count, t.unsavedSerial = t.serial.Count+1, true }
