@@ -95,7 +95,9 @@ func (t *table) gaugeBacklog(now clock.Bounds) {
 		if ahead := now.Mono - c.seen - since(c.Timestamp, now.Latest); ahead > skew {
 			leads[c.Partition] = max(leads[c.Partition], ahead+skew)
 		}
-		c.ungauged = t.parts[c.Partition].behind && !t.pressed
+		if !t.parts[c.Partition].behind || t.pressed {
+			c.ungauged, t.progressAt = false, now.Mono // this wait was no device's doing
+		}
 	}
 }
 

@@ -16,7 +16,7 @@ import (
 // A boot mark is a copy of a ledger's serial in a file that lives in memory. No image of the card has it, so until
 // the next boot it tells an old image from a restart, without a link and whatever has reached the centre.
 
-// serial counts a ledger's runs and handovers. Each boot begins a new series.
+// serial counts a ledger's runs, handovers and outcomes. Each boot begins a new series.
 type serial struct {
 	Series uint64 `json:"series"`
 	Count  int64  `json:"count"`

@@ -129,7 +129,7 @@ func (t *table) begin(extents []extent) (from []int64) {
 		}
 		if !p.opened {
 			p.opened, p.inherited = true, e.end
-			if unproven := min(e.endAtStart, e.end); !t.continuous && !t.retain && unproven > max(p.read, p.UnprovenEnd) {
+			if unproven := min(e.endAtStart, e.end); !t.continuous && !t.retain && !e.unused && unproven > max(p.read, p.UnprovenEnd) {
 				p.UnprovenEnd, p.changed = unproven, true
 			}
 			t.advanceSerial()
@@ -349,10 +349,11 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 	if c.Misdated != wasMisdated {
 		t.touch(c)
 	}
-	if t.suspects(c) && !t.local && t.bornSinceBlind(c, now) {
+	if t.suspects(c) && !t.local && !c.ungauged && t.bornSinceBlind(c, now) {
 		c.cleared = true
 	}
 	switch suspect, overtaken := t.suspects(c), c.message != nil && due[c.message.Topic]; {
+	case suspect && c.ungauged && standing == fresh: // the rest of its backlog tells whether it came since the start
 	case suspect && !overtaken && !now.Known && standing != stale && !c.restored:
 		t.undated++
 	case suspect:
@@ -459,6 +460,7 @@ func (t *table) decide(c *command) {
 	}
 	c.message, c.recipients, c.ready = nil, nil, false
 	t.decided = append(t.decided, c)
+	t.advanceSerial() // an image from before now could deliver what the receipt calls undelivered
 	t.touch(c)
 }
 
