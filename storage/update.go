@@ -351,8 +351,8 @@ func OpsSize(ops ...state.Op) int {
 	return size
 }
 
-// OpsFitting counts the leading ops that take no more than room, by OpsSize.
-func OpsFitting(ops []state.Op, room int) int {
+// opsFitting counts the leading ops that take no more than room, by OpsSize.
+func opsFitting(ops []state.Op, room int) int {
 	for i, op := range ops {
 		room -= OpsSize(op)
 		if room < 0 {

@@ -2,6 +2,7 @@ package storage
 
 import (
 	"context"
+	"iter"
 
 	"ferry/storage/state"
 )
@@ -21,17 +22,28 @@ type State interface {
 	Overdrawn() bool
 }
 
+// Steps splits ops into the fewest writes that s takes, in order.
+func Steps(s State, ops []state.Op) iter.Seq[[]state.Op] {
+	return func(yield func([]state.Op) bool) {
+		for rest := ops; len(rest) > 0; {
+			n := max(1, opsFitting(rest, s.MaxWrite())) // Write refuses an op that is too large alone
+			if !yield(rest[:n]) {
+				return
+			}
+			rest = rest[n:]
+		}
+	}
+}
+
 // WriteAll writes ops in order, in as few writes as their size allows. Ops that fit in one write
 // are atomic; of more, a crash or an error may keep only the first. It returns the last commit,
 // or nil if there are no ops.
 func WriteAll(ctx context.Context, s State, ops []state.Op) (last *Commit, err error) {
-	for len(ops) > 0 {
-		n := max(1, OpsFitting(ops, s.MaxWrite())) // Write refuses an op that is too large alone
-		last, err = s.Write(ctx, ops[:n]...)
+	for step := range Steps(s, ops) {
+		last, err = s.Write(ctx, step...)
 		if err != nil {
 			return nil, err
 		}
-		ops = ops[n:]
 	}
 	return last, nil
 }

@@ -283,10 +283,9 @@ func (r *runner) save(ctx context.Context, all bool, meanwhile func() error) err
 
 // write waits for each step, since the cluster's state may refuse one and take the next.
 func (r *runner) write(ctx context.Context, ops []state.Op, meanwhile func() error) error {
-	for len(ops) > 0 {
-		count := max(1, storage.OpsFitting(ops, r.state.MaxWrite()))
-		commit, err := r.state.Write(ctx, ops[:count]...)
-		ops = ops[count:]
+	for step := range storage.Steps(r.state, ops) {
+		commit, err := r.state.Write(ctx, step...)
+		ops = ops[len(step):]
 		if err == nil && len(ops) == 0 {
 			err = meanwhile()
 		}

@@ -12,6 +12,7 @@ import (
 
 	"ferry/broker"
 	"ferry/internal/throttle"
+	"ferry/internal/wake"
 	"ferry/storage"
 )
 
@@ -136,10 +137,7 @@ func (c *Coordinator) step(fn func(*machine)) {
 	m.advance(m.now)
 	c.countMemory(m.held.bytes())
 	if len(m.unsaved) > 0 {
-		select {
-		case c.changed <- struct{}{}:
-		default:
-		}
+		wake.Signal(c.changed)
 	}
 	if m.wake == never || c.closed {
 		c.timer.Stop()

@@ -136,15 +136,14 @@ func (c *Coordinator) write(ctx context.Context) error {
 		return ctx.Err()
 	}
 	ops, round := c.takeUnsaved()
-	for len(ops) > 0 {
-		n := max(1, storage.OpsFitting(ops, c.state.MaxWrite()))
-		commit, err := c.state.Write(ctx, ops[:n]...)
+	for step := range storage.Steps(c.state, ops) {
+		commit, err := c.state.Write(ctx, step...)
 		if err != nil {
 			c.putBack(ops)
 			return err
 		}
 		c.outcomes.add(commit, c.written+1)
-		ops = ops[n:]
+		ops = ops[len(step):]
 	}
 	c.written = round
 	return nil
