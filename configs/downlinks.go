@@ -69,7 +69,7 @@ func (d *Downlink) validate(r report, c *Config) {
 		r.add("topic", nil, `is missing; name the Kafka topic of the commands, such as "commands.{node}"`)
 	case !topicName.MatchString(topic) || topic == "." || topic == "..":
 		r.add("topic", d.Topic, "does not make a topic name; use {node}, letters, digits, '.', '_' and '-'")
-	case slices.Contains([]string{"ferry-receipts", "ferry-gaps", "ferry-status", "ferry-dead-letters", "ferry-unrouted"}, topic):
+	case slices.Contains([]string{"ferry-receipts", "ferry-starts", "ferry-gaps", "ferry-status", "ferry-dead-letters", "ferry-unrouted"}, topic):
 		r.add("topic", d.Topic, "is one of Ferry's own; use another")
 	}
 	if len(d.Publish) == 0 {

@@ -26,6 +26,7 @@ downlinks:
 		`topic: t`:                                                  "downlinks[0].publish: is missing",
 		`publish: [a]`:                                              "downlinks[0].topic: is missing",
 		`topic: "{site}", publish: [a]`:                             "does not make a topic name",
+		`topic: ferry-starts, publish: [a]`:                         "is one of Ferry's own",
 		`topic: ferry-receipts, publish: [a]`:                       "is one of Ferry's own",
 		`topic: t, publish: ["a/#/b"]`:                              "is not an MQTT topic filter",
 		`topic: t, publish: [a], expiry: 0s`:                        "is out of range",
