@@ -57,10 +57,7 @@ func capGateway(t *testing.T, g *gateway.Gateway) *cgroup {
 		must(t, os.WriteFile(filepath.Join(dir, file), fmt.Append(nil, value), 0))
 	}
 
-	program := os.Getenv("FERRY_PROGRAM")
-	if program == "" {
-		program = gateway.Build(t)
-	}
+	program := g.Program[0]
 	evict(t, program)
 	g.Program = []string{"/bin/sh", "-c", `echo $$ >"$0/cgroup.procs" && exec "$@"`, dir, program}
 

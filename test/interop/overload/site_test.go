@@ -81,9 +81,11 @@ func startSite(t *testing.T, users bool, config string, doors []*door) *site {
 // newGateway runs FERRY_PROGRAM if that is set, since an emulated machine cannot build one.
 func newGateway(t *testing.T, config string) *gateway.Gateway {
 	g := gateway.New(t, config)
-	if program := os.Getenv("FERRY_PROGRAM"); program != "" {
-		g.Program = []string{program}
+	program := os.Getenv("FERRY_PROGRAM")
+	if program == "" {
+		program = gateway.Build(t)
 	}
+	g.Program = []string{program}
 	return g
 }
 
