@@ -92,7 +92,8 @@ func (w *logWindow) readValue(log *broker.Partition, e storage.Excerpt) error {
 }
 
 func (w *logWindow) empty() {
-	if *w = (logWindow{buffer: w.buffer}); w.buffer == nil {
+	*w = logWindow{buffer: w.buffer}
+	if w.buffer == nil {
 		w.buffer = make([]byte, logWindowSize)
 	}
 }

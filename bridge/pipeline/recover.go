@@ -33,7 +33,7 @@ func (p *partition) load() error {
 	}
 	// If the log has lost its tail, other records will take those offsets.
 	end, _ := p.lease.Intact(p.log.Index())
-	cut := unfinished.to > end
+	truncated := unfinished.to > end
 	p.storedDone, unfinished.to = min(p.storedDone, end), min(unfinished.to, end)
 	p.done = max(p.storedDone, p.position)
 	p.definitionJSON, err = values.Get(p.prefix + definitionKey)
@@ -52,7 +52,7 @@ func (p *partition) load() error {
 	}
 	// Subjects are saved before the offset that they are saved at, so a crash may have left some ahead of it.
 	unfinished.to = max(unfinished.to, latest, p.done)
-	if unfinished.to > p.done || len(unfinished.closed) > 0 || cut {
+	if unfinished.to > p.done || len(unfinished.closed) > 0 || truncated {
 		return p.repeat(unfinished)
 	}
 	return nil

@@ -16,6 +16,7 @@ import (
 
 	"ferry/bridge/mqtt/packet"
 	"ferry/bridge/outlet"
+	"ferry/internal/varint"
 )
 
 // publishWindow is how many commands may await their PUBACK.
@@ -116,8 +117,7 @@ func (c *publisherConn) readConnack() error {
 	case body[1] != 0:
 		return fmt.Errorf("the broker refused Ferry with the code %#02x; check username and password", body[1])
 	}
-	_, skip := binary.Uvarint(body[2:])
-	for p := range packet.Properties(body[2+max(skip, 0):]).All() {
+	for p := range packet.Properties(varint.NewReader(body[2:]).Bytes()).All() {
 		switch p.ID {
 		case packet.ReceiveMaximum:
 			c.window = max(min(c.window, int(p.Number)), 1)

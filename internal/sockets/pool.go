@@ -5,7 +5,7 @@
 // Clients that do not read can still leave too much unsent, so among thousands the buffers are measured, and
 // beyond the limit those clients are reset (sweep.go). Others are reset only in a pool beyond its FullCapacity.
 //
-// Pool.mu is the only lock. It comes after every lock of a listener, and nothing waits while it is held.
+// Pool.mu comes after every lock of a listener, and nothing waits while it is held. Conn.perishing is taken last.
 package sockets
 
 import (

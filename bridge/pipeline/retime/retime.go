@@ -15,8 +15,8 @@ const Header = "ferry-clock-in-value"
 // Append appends the value of a window or a bundle, with its times moved by so many milliseconds.
 func Append(dst, value []byte, by int64) []byte {
 	text, copied := string(value), 0
-	// cut copies what comes before a time, and leaves that out.
-	cut := func(at gjson.Result) {
+	// skip copies what comes before a time, and leaves that out.
+	skip := func(at gjson.Result) {
 		dst, copied = append(dst, text[copied:at.Index]...), at.Index+len(at.Raw)
 	}
 	whole := gjson.Parse(text)
@@ -26,11 +26,11 @@ func Append(dst, value []byte, by int64) []byte {
 	whole.ForEach(func(name, member gjson.Result) bool {
 		if name.Str == "start" || name.Str == "end" {
 			if at, err := time.Parse(time.RFC3339Nano, member.Str); err == nil {
-				cut(member)
+				skip(member)
 				dst = append(time.UnixMilli(at.UnixMilli()+by).UTC().AppendFormat(append(dst, '"'), time.RFC3339Nano), '"')
 			}
 		} else if at := member.Get("time"); whole.IsArray() && member.IsObject() && at.Type == gjson.Number {
-			cut(at)
+			skip(at)
 			dst = strconv.AppendInt(dst, at.Int()+by, 10)
 		}
 		return true

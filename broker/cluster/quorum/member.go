@@ -1,7 +1,7 @@
 // Package quorum replicates the control state with etcd's Raft library. A
 // member is the logic, without sockets, disk or clock; a Quorum drives one.
 //
-// Locks are taken in the order route.receiving, Quorum.mu, and then route.mu or writer.mu.
+// Locks are taken in the order remote.receiving, Quorum.mu, and then remote.mu or writer.mu.
 package quorum
 
 import (

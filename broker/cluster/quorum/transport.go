@@ -30,11 +30,11 @@ type transport struct {
 	log     *slog.Logger
 	tick    time.Duration
 	receive func(from int32, frame []byte) error
-	routes  map[int32]*route
+	remotes map[int32]*remote
 }
 
-// route is the traffic with one node.
-type route struct {
+// remote is the traffic with one node.
+type remote struct {
 	kick chan struct{}
 
 	mu     sync.Mutex
@@ -46,10 +46,10 @@ type route struct {
 }
 
 func newTransport(opts Options, receive func(int32, []byte) error) *transport {
-	t := &transport{link: opts.Link, log: opts.Logger, tick: opts.Tick, receive: receive, routes: make(map[int32]*route)}
+	t := &transport{link: opts.Link, log: opts.Logger, tick: opts.Tick, receive: receive, remotes: make(map[int32]*remote)}
 	for _, node := range opts.Nodes {
 		if node.ID != opts.Self {
-			t.routes[node.ID] = &route{kick: make(chan struct{}, 1)}
+			t.remotes[node.ID] = &remote{kick: make(chan struct{}, 1)}
 		}
 	}
 	t.link.Handle(service, t.serve)
@@ -59,7 +59,7 @@ func newTransport(opts Options, receive func(int32, []byte) error) *transport {
 func (t *transport) timeout() time.Duration { return adriftTicks * t.tick }
 
 func (t *transport) send(to int32, frame []byte) {
-	r := t.routes[to]
+	r := t.remotes[to]
 	if r == nil {
 		return
 	}
@@ -71,7 +71,7 @@ func (t *transport) send(to int32, frame []byte) {
 	}
 }
 
-func (r *route) take() (frames [][]byte) {
+func (r *remote) take() (frames [][]byte) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	frames, r.queue, r.queued = r.queue, nil, 0
@@ -80,13 +80,13 @@ func (r *route) take() (frames [][]byte) {
 
 func (t *transport) run(ctx context.Context) {
 	var running sync.WaitGroup
-	for node, r := range t.routes {
+	for node, r := range t.remotes {
 		running.Go(func() { t.keepConnected(ctx, node, r) })
 	}
 	running.Wait()
 }
 
-func (t *transport) keepConnected(ctx context.Context, node int32, r *route) {
+func (t *transport) keepConnected(ctx context.Context, node int32, r *remote) {
 	var reported string
 	for failures := 0; ; failures++ {
 		s, err := t.link.Open(ctx, node, service)
@@ -115,7 +115,7 @@ func causeOf(err error) string {
 }
 
 // pump sends what is queued until the stream fails.
-func (t *transport) pump(ctx context.Context, s *link.Stream, r *route) {
+func (t *transport) pump(ctx context.Context, s *link.Stream, r *remote) {
 	defer context.AfterFunc(ctx, s.Close)()
 	broken := make(chan struct{})
 	go func() {
@@ -163,7 +163,7 @@ func addPiece(frame, piece []byte) (extended []byte, whole bool, err error) {
 var errSuperseded = errors.New("the node has connected again")
 
 func (t *transport) serve(_ context.Context, s *link.Stream) {
-	r := t.routes[s.Peer()]
+	r := t.remotes[s.Peer()]
 	r.receiving.Lock()
 	r.incoming = s
 	r.receiving.Unlock()
@@ -191,7 +191,7 @@ func (t *transport) serve(_ context.Context, s *link.Stream) {
 	}
 }
 
-func (t *transport) deliver(s *link.Stream, r *route, frame []byte) error {
+func (t *transport) deliver(s *link.Stream, r *remote, frame []byte) error {
 	r.receiving.Lock()
 	defer r.receiving.Unlock()
 	if r.incoming != s {
