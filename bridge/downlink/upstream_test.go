@@ -37,6 +37,13 @@ func newCentre(t *testing.T) *centre {
 	return c
 }
 
+// withTopic creates the topic of the commands.
+func (c *centre) withTopic() *centre {
+	_, err := c.EnsureTopic(c.t.Context(), topicName)
+	must(c.t, err)
+	return c
+}
+
 // card returns a gateway's broker whose clock is a day behind the centre's.
 func (c *centre) card() *brokertest.Broker {
 	b := newBroker(c.t, c.mirror)
@@ -48,6 +55,16 @@ func (c *centre) card() *brokertest.Broker {
 
 func (c *centre) start(b *brokertest.Broker) *node {
 	return startNode(c.t, b.Broker, c.config, c.mirror)
+}
+
+// startWithAWaitingCommand returns a gateway that has stored the command "1" for a pump that is away.
+func (c *centre) startWithAWaitingCommand() (*brokertest.Broker, *node) {
+	b := c.card()
+	n := c.start(b).reading()
+	n.device("pump", "set/#").Disconnect()
+	c.send("set/a", "1")
+	n.holds(1)
+	return b, n
 }
 
 func (c *centre) send(key, value string, headers ...string) {
@@ -105,9 +122,7 @@ func TestCardThatGoesBackInTimeReplaysNothing(t *testing.T) {
 	for _, name := range []string{"wiped", "image"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := newCentre(t)
-			_, err := c.EnsureTopic(t.Context(), topicName)
-			must(t, err)
+			c := newCentre(t).withTopic()
 			b := c.card()
 			n := c.start(b).reading()
 			device := n.device("pump", "set/#")
@@ -150,9 +165,7 @@ func TestImageReplaysNothingThoughNoReceiptGotOut(t *testing.T) {
 	for _, restored := range []bool{false, true} {
 		t.Run(fmt.Sprint("restored ", restored), func(t *testing.T) {
 			t.Parallel()
-			c := newCentre(t)
-			_, err := c.EnsureTopic(t.Context(), topicName)
-			must(t, err)
+			c := newCentre(t).withTopic()
 			b := c.card()
 			n := c.start(b).reading()
 			n.device("pump", "set/#").Disconnect()
@@ -184,9 +197,7 @@ func TestImageReplaysNothingThoughNoReceiptGotOut(t *testing.T) {
 
 func TestANewCardGivesEveryCommandItsReceipt(t *testing.T) {
 	t.Parallel()
-	c := newCentre(t)
-	_, err := c.EnsureTopic(t.Context(), topicName)
-	must(t, err)
+	c := newCentre(t).withTopic()
 	n := c.start(c.card()).reading()
 	c.send("set/a", "1")
 	c.expect(NoSubscriber)
@@ -200,9 +211,7 @@ func TestANewCardGivesEveryCommandItsReceipt(t *testing.T) {
 
 func TestANewCardGivesAReceiptWhereRetentionHasLeftNone(t *testing.T) {
 	t.Parallel()
-	c := newCentre(t)
-	_, err := c.EnsureTopic(t.Context(), topicName)
-	must(t, err)
+	c := newCentre(t).withTopic()
 	n := c.start(c.card()).reading()
 	c.send("set/a", "1")
 	c.expect(NoSubscriber)
@@ -256,9 +265,7 @@ func TestDesiredStateOfMoreKeysThanTheTableHolds(t *testing.T) {
 func TestCommandThatJustMissesAFetch(t *testing.T) {
 	t.Parallel()
 	const roundTrip = 200 * time.Millisecond
-	c := newCentre(t)
-	_, err := c.EnsureTopic(t.Context(), topicName)
-	must(t, err)
+	c := newCentre(t).withTopic()
 	c.link.Shape(0, roundTrip)
 	device := c.start(c.card()).reading().device("pump", "set/#")
 	await(t, "a pair that comes half a round trip apart", func() bool {
@@ -335,14 +342,8 @@ func TestDesiredState(t *testing.T) {
 
 func TestImageOfARunningGatewayReplaysNothing(t *testing.T) {
 	t.Parallel()
-	c := newCentre(t)
-	_, err := c.EnsureTopic(t.Context(), topicName)
-	must(t, err)
-	b := c.card()
-	n := c.start(b).reading()
-	n.device("pump", "set/#").Disconnect()
-	c.send("set/a", "1")
-	n.holds(1)
+	c := newCentre(t).withTopic()
+	b, n := c.startWithAWaitingCommand()
 	image := b.FS.Kill()
 	device := n.device("pump", "")
 	obey(t, device, "1")
@@ -362,14 +363,8 @@ func TestImageOfARunningGatewayReplaysNothing(t *testing.T) {
 
 func TestSnapshotReplaysNothingThoughTheCentreHasNoTraceOfIt(t *testing.T) {
 	t.Parallel()
-	c := newCentre(t)
-	_, err := c.EnsureTopic(t.Context(), topicName)
-	must(t, err)
-	b := c.card()
-	n := c.start(b).reading()
-	n.device("pump", "set/#").Disconnect()
-	c.send("set/a", "1")
-	n.holds(1)
+	c := newCentre(t).withTopic()
+	b, n := c.startWithAWaitingCommand()
 	snapshot := b.FS.Kill()
 	n.device("pump", "").Next()
 	c.link.SetMode(faultproxy.Down)
@@ -385,9 +380,7 @@ func TestSnapshotReplaysNothingThoughTheCentreHasNoTraceOfIt(t *testing.T) {
 func TestBacklogShowsAClockThatIsAhead(t *testing.T) {
 	t.Parallel()
 	const lead = 10 * time.Minute
-	c := newCentre(t)
-	_, err := c.EnsureTopic(t.Context(), topicName)
-	must(t, err)
+	c := newCentre(t).withTopic()
 	b := c.card()
 	n := c.start(b).reading()
 	device := n.device("pump", "set/#")
@@ -409,9 +402,7 @@ func TestBacklogShowsAClockThatIsAhead(t *testing.T) {
 func TestProducerWhoseClockIsKnownToBeAhead(t *testing.T) {
 	t.Parallel()
 	const lead = 10 * time.Minute
-	c := newCentre(t)
-	_, err := c.EnsureTopic(t.Context(), topicName)
-	must(t, err)
+	c := newCentre(t).withTopic()
 	b := c.card()
 	n := c.start(b).reading()
 	device := n.device("pump", "set/#")
