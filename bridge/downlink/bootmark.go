@@ -16,7 +16,7 @@ import (
 // A boot mark is a copy of a ledger's serial in a file that lives in memory. No image of the card has it, so until
 // the next boot it tells an old image from a restart, without a link and whatever has reached the centre.
 
-// serial counts a ledger's runs, handovers and outcomes. Each boot begins a new series.
+// serial counts a ledger's runs, handovers and outcomes. Each boot begins a new series. It is zero in a ledger that has no mark.
 type serial struct {
 	Series uint64 `json:"series"`
 	Count  int64  `json:"count"`
@@ -56,8 +56,12 @@ func (t *table) compareMark(marked serial) {
 	t.continuous = marked != serial{} && marked.Series == t.serial.Series && marked.Count <= t.serial.Count
 	if !t.continuous {
 		t.forgetful = t.forgetful || marked != serial{}
-		t.serial = serial{Series: rand.Uint64()}
+		t.serial = serial{Series: rand.Uint64() | 1}
 	}
 }
 
-func (t *table) advanceSerial() { t.serial.Count, t.unsavedSerial = t.serial.Count+1, true }
+func (t *table) advanceSerial() {
+	if t.serial.Series != 0 {
+		t.serial.Count, t.unsavedSerial = t.serial.Count+1, true
+	}
+}

@@ -17,7 +17,8 @@
 //
 // A ledger that is missing, is a copy (place_linux.go), is behind its boot mark (bootmark.go), or lacks a start (starts.go)
 // or a receipt (audit.go) that the centre has, is in doubt. What the topic held before this run is then not delivered,
-// and gets the receipt unknown if it has had none. So does what a local topic held, unless the boot mark vouches for the ledger.
+// and gets the receipt unknown if it has had none. So it does unless the boot mark, or for an upstream topic a clean stop,
+// vouches for the ledger (doubt.go).
 //
 // A local topic's position in broker/progress follows the ledger, and keeps every command that it may have to read again.
 //
@@ -260,6 +261,8 @@ func (d *downlink) newRunner(held role) (*runner, error) {
 	r.table.resume(r.now())
 	if r.onCard { // nobody else has had this ledger meanwhile
 		r.table.blindAt = d.began
+	} else if d.Mirror != "" {
+		r.table.joinedAt = d.began
 	}
 	return r, err
 }

@@ -35,8 +35,8 @@ type position struct {
 	// DoubtEnd follows the commands that a life of this gateway which the ledger does not know of may have delivered.
 	DoubtEnd int64  `json:"doubt_end,omitempty"`
 	Folder   uint64 `json:"folder,omitempty"`
-	// UnprovenEnd follows the commands of a local topic that came before a boot, or before the start of a cluster's node.
-	// The topic goes back in time together with its ledger, so nothing shows whether they have been delivered.
+	// UnprovenEnd follows the commands that came before a run for whose ledger nothing vouched. That ledger may be whole,
+	// or an old image, so nothing shows whether they have been delivered.
 	UnprovenEnd int64 `json:"unproven_end,omitempty"`
 	// Lead is how far the producer's clock has been seen ahead of the centre's, last when it said LeadAt.
 	Lead   time.Duration `json:"lead,omitempty"`
@@ -117,7 +117,7 @@ func (t *table) changes(all bool) (ops []state.Op, decided int) {
 // newTable returns a table that is to be given its ledger through load, and then resume.
 func newTable(s *rules, maxBytes int, folder uint64, forgetful bool) *table {
 	return &table{
-		topic: s.TopicFor(s.site), retain: s.Retain, local: s.Mirror == "", maxBytes: maxBytes, folder: folder, forgetful: forgetful,
+		topic: s.TopicFor(s.site), retain: s.Retain, local: s.Mirror == "", maxBytes: maxBytes, folder: folder, forgetful: forgetful, joinedAt: never,
 		parts: map[int32]*part{}, unread: map[identity]*command{}, handovers: map[uint64]*command{}, idle: map[string]bool{},
 	}
 }

@@ -319,7 +319,10 @@ func (r *runner) land() {
 	if r.broken {
 		return
 	}
-	r.update(func(t *table) { t.sweep(r.now()) })
+	r.update(func(t *table) {
+		t.sweep(r.now())
+		t.noteStop()
+	})
 	stopped, cancel := context.WithCancel(context.Background())
 	cancel()
 	_ = r.save(stopped, true, func() error { return nil }) // what is not stored is as after a crash

@@ -29,6 +29,7 @@ type world struct {
 	random *rand.Rand
 	rules  rules
 	time   time.Duration // the centre's, from simEpoch
+	boots  bool          // crashes may also lose the boot mark, and put an image back
 
 	log      []*simCommand
 	receipts map[identity]Outcome // at the centre
@@ -36,10 +37,15 @@ type world struct {
 
 	ledger, backup map[string][]byte
 	folder         uint64
+	mark           serial // the boot mark
+	starts         int64  // at the centre
+	// held has the outcomes that a restored image had stored, whose receipts it may send again.
+	held map[identity]Outcome
 
 	table            *table // nil while the gateway is off
 	boot             time.Duration
 	known, connected bool
+	registered       bool
 	doubt            time.Duration // how uncertain the time is
 	cursor           int64
 	audited          map[identity]Outcome
@@ -95,33 +101,71 @@ func (w *world) produce() {
 }
 
 func (w *world) start() {
-	w.boot, w.known, w.connected, w.audited = w.time, false, false, nil
+	w.boot, w.known, w.connected, w.registered, w.audited = w.time, false, false, false, nil
 	w.table = newTable(&w.rules, 12*600, w.folder, false)
 	for _, key := range slices.Sorted(maps.Keys(w.ledger)) {
 		w.table.load(key, w.ledger[key])
 	}
+	w.table.compareMark(w.mark)
 	w.table.resume(w.now())
+}
+
+// stop is runner.land.
+func (w *world) stop() {
+	w.finish(func(*simHandover) bool { return true }, outlet.Returned)
+	w.table.sweep(w.now())
+	w.table.noteStop()
+	w.save(true, false)
+	if w.random.IntN(2) == 0 && len(w.unsent) == 0 {
+		w.backup = maps.Clone(w.ledger)
+	}
+	w.crash()
 }
 
 func (w *world) crash() {
 	w.table, w.out = nil, nil
-	switch w.random.IntN(20) {
-	case 0:
+	if w.boots && w.random.IntN(2) == 0 {
+		w.mark = serial{}
+	}
+	switch choice := w.random.IntN(20); {
+	case choice == 0:
 		clear(w.ledger)
 		clear(w.unsent)
-	case 1:
-		if w.backup != nil {
-			w.ledger, w.folder = maps.Clone(w.backup), w.folder+1
-			clear(w.unsent)
-		}
-	case 2, 3, 4:
+	case w.backup != nil && (choice == 1 || w.boots && choice < 5):
+		w.restore(choice > 1)
+	case choice >= 17:
 		w.time += 3 * simExpiry
 	}
 }
 
+// restore puts the backup back, as a copy of the folder or as an image that nothing on the card gives away.
+func (w *world) restore(image bool) {
+	w.ledger = maps.Clone(w.backup)
+	clear(w.unsent)
+	if !image {
+		w.folder++
+		return
+	}
+	stored := newTable(&w.rules, 0, 0, false)
+	for key, value := range w.ledger {
+		stored.load(key, value)
+	}
+	for id, c := range stored.unread {
+		w.held[id] = c.Outcome
+	}
+}
+
 func (w *world) feed() {
-	if !w.connected {
-		w.cursor, w.connected = w.table.begin([]extent{{log: 1, end: int64(len(w.log))}})[0], true
+	if end := int64(len(w.log)); !w.connected {
+		w.cursor, w.connected = w.table.begin([]extent{{log: 1, end: end, endAtStart: end}})[0], true
+		return
+	}
+	if !w.registered {
+		if w.table.trustsInherited() && w.table.start.Next != w.starts {
+			w.table.doubtInherited()
+		}
+		w.starts, w.registered = w.starts+1, true
+		w.table.start, w.table.unsavedStart = start{Next: w.starts}, true
 	}
 	for ; w.cursor < int64(len(w.log)); w.cursor++ {
 		a, _ := w.rules.read(0, &w.log[w.cursor].record)
@@ -167,22 +211,29 @@ func (w *world) pass(risky bool) {
 	for _, withdrawn := range w.table.takeWithdrawals() {
 		w.finish(func(h *simHandover) bool { return h.ID == withdrawn.handover }, outlet.Returned)
 	}
-	ops, decided := w.table.changes(w.random.IntN(10) == 0)
 	cut := risky && w.random.IntN(60) == 0
+	if w.save(w.random.IntN(10) == 0, cut); cut {
+		w.crash()
+		return
+	}
+	for _, h := range slices.Concat(handovers...) {
+		w.out = append(w.out, &simHandover{Handover: h, device: int(h.To.ID[0] - '0')})
+	}
+}
+
+// save is runner.save, or the part of it that comes before a cut.
+func (w *world) save(all, cut bool) {
+	advanced := w.table.unsavedSerial
+	ops, decided := w.table.changes(all)
 	if cut {
 		ops = ops[:w.random.IntN(len(ops)+1)]
+	} else if advanced {
+		w.mark = w.table.serial
 	}
 	for _, op := range ops {
 		w.ledger[op.Key] = op.Value
 	}
-	if cut {
-		w.crash()
-		return
-	}
 	w.table.durable += decided
-	for _, h := range slices.Concat(handovers...) {
-		w.out = append(w.out, &simHandover{Handover: h, device: int(h.To.ID[0] - '0')})
-	}
 }
 
 // finish settles handovers: as unconfirmed if they were sent.
@@ -243,7 +294,7 @@ func (w *world) storeReceipts() {
 	for _, c := range due {
 		delete(w.ledger, c.key())
 		earlier, twice := w.receipts[c.identity]
-		if _, waits := w.unsent[c.identity]; !c.Quiet && (waits || twice) {
+		if _, waits := w.unsent[c.identity]; !c.Quiet && (waits || twice && w.held[c.identity] != c.Outcome) {
 			w.t.Fatalf("command %d has a second receipt, %s after %s", c.Offset, c.Outcome, earlier)
 		} else if !c.Quiet {
 			w.unsent[c.identity] = c.Outcome
@@ -264,7 +315,7 @@ func (w *world) step(faults bool) {
 			w.start()
 		}
 	case choice == 10 && faults && w.random.IntN(3) == 0:
-		w.crash()
+		[]func(){w.crash, w.crash, w.stop}[w.random.IntN(3)]()
 	case choice == 11 && len(w.unsent) == 0:
 		w.backup = maps.Clone(w.ledger)
 	case choice < 13:
@@ -287,14 +338,15 @@ func (w *world) step(faults bool) {
 
 func TestSimulation(t *testing.T) {
 	t.Parallel()
-	seeds, outcomes := uint64(40), map[Outcome]int{}
+	seeds, outcomes := uint64(80), map[bool]map[Outcome]int{false: {}, true: {}}
 	if os.Getenv("FERRY_LONG") == "1" {
-		seeds = 3000
+		seeds = 6000
 	}
 	for seed := range seeds {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			w := &world{
-				t: t, random: rand.New(rand.NewPCG(seed, 0)), ledger: map[string][]byte{}, receipts: map[identity]Outcome{}, unsent: map[identity]Outcome{},
+				t: t, random: rand.New(rand.NewPCG(seed, 0)), boots: seed%2 == 1,
+				ledger: map[string][]byte{}, receipts: map[identity]Outcome{}, unsent: map[identity]Outcome{}, held: map[identity]Outcome{},
 				rules: rules{Downlink: configs.Downlink{Mirror: "central", Topic: "{node}", Publish: []string{"set/+"}, Expiry: simExpiry}, maxPayload: 100},
 			}
 			for i := range 7000 {
@@ -302,7 +354,7 @@ func TestSimulation(t *testing.T) {
 			}
 			for offset, c := range w.log {
 				outcome, got := w.receipts[identity{0, int64(offset), c.record.Timestamp}], slices.Contains(c.got[:], true)
-				outcomes[outcome]++
+				outcomes[w.boots][outcome]++
 				if c.repeats != (outcome == "") || outcome == Delivered && !got || got && outcome != Delivered && outcome != Unknown {
 					t.Errorf("command %d has the receipt %q: %+v", offset, outcome, c)
 				}
@@ -313,7 +365,8 @@ func TestSimulation(t *testing.T) {
 		})
 	}
 	t.Log(outcomes)
-	if len(outcomes) != 6 || outcomes[Delivered] < outcomes[Unknown] {
+	// Each boot after a crash puts a whole outage's commands in doubt.
+	if plain, boots := outcomes[false], outcomes[true]; len(plain) != 6 || plain[Delivered] < plain[Unknown] || len(boots) != 6 || 2*boots[Delivered] < boots[Unknown] {
 		t.Errorf("the outcomes show too little: %v", outcomes)
 	}
 }

@@ -18,6 +18,8 @@ import (
 type start struct {
 	Log  uint64 `json:"log"`
 	Next int64  `json:"next"`
+	// Stopped says that the ledger was last written by a clean stop.
+	Stopped bool `json:"stopped,omitempty"`
 }
 
 // register leaves a record of this run at the centre, before the run delivers anything. An image of the card
@@ -118,6 +120,8 @@ func (f *upstreamFeed) writeStart(ctx context.Context, topic *upstream.Topic, ke
 	if written.ErrorCode != 0 {
 		return upstream.CodeError(written.ErrorCode, nil)
 	}
-	f.update(func(t *table) { t.start, t.unsavedStart = start{topic.Fingerprint(), written.BaseOffset + 1}, true })
+	f.update(func(t *table) {
+		t.start, t.unsavedStart = start{Log: topic.Fingerprint(), Next: written.BaseOffset + 1}, true
+	})
 	return nil
 }

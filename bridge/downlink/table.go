@@ -33,6 +33,7 @@ type table struct {
 	// continuous says that the boot mark rules out an old image of the card.
 	continuous, unsavedSerial bool
 	serial                    serial
+	begun                     bool // this run has seen where its topic ends
 
 	parts   map[int32]*part
 	guids   guids
@@ -50,6 +51,7 @@ type table struct {
 	unsavedStart bool
 	survey       *survey       // nil unless desired state has filled the table
 	blindAt      time.Duration // from then on, no earlier life of this gateway can have delivered anything
+	joinedAt     time.Duration // from then on, this node has seen that the cluster's ledger was not put back; otherwise never
 	settleAt     time.Duration
 
 	handovers    map[uint64]*command
@@ -98,7 +100,7 @@ type extent struct {
 	// first is where to begin without a ledger, and unused says that nobody can have delivered from there on.
 	first  int64
 	unused bool
-	// endAtStart is where a local partition ended when this process first saw it.
+	// endAtStart follows what may have been there before this process started.
 	endAtStart int64
 }
 
@@ -129,8 +131,8 @@ func (t *table) begin(extents []extent) (from []int64) {
 		}
 		if !p.opened {
 			p.opened, p.inherited = true, e.end
-			if unproven := min(e.endAtStart, e.end); !t.continuous && !t.retain && !e.unused && unproven > max(p.read, p.UnprovenEnd) {
-				p.UnprovenEnd, p.changed = unproven, true
+			if unproven := min(e.endAtStart, e.end); !t.begun && !t.isVouchedFor() && !e.unused && unproven > max(p.read, p.UnprovenEnd) {
+				p.UnprovenEnd, p.changed, t.unsavedDoubt = unproven, true, true
 			}
 			t.advanceSerial()
 			t.loseUnread(e.partition, func(offset int64) bool { return offset >= e.end })
@@ -138,6 +140,9 @@ func (t *table) begin(extents []extent) (from []int64) {
 		t.counts.Missed += max(e.start-p.Next, 0)
 		t.reach(e.partition, e.start)
 		p.behind, from = true, append(from, p.read)
+	}
+	if t.begun = true; t.start.Stopped {
+		t.start.Stopped, t.unsavedStart = false, true
 	}
 	t.lapseSurvey()
 	return from
@@ -147,36 +152,6 @@ func (t *table) begin(extents []extent) (from []int64) {
 func (t *table) knows(e extent) bool {
 	p := t.parts[e.partition]
 	return p != nil && p.Log == e.log && p.Next <= e.end
-}
-
-// trustsInherited says whether any command from before this run has yet to be read, and is not in doubt.
-func (t *table) trustsInherited() bool {
-	for _, p := range t.parts {
-		if max(p.read, p.DoubtEnd) < p.inherited {
-			return true
-		}
-	}
-	return false
-}
-
-// doubtInherited is for a card that has gone back in time.
-func (t *table) doubtInherited() {
-	for _, p := range t.parts {
-		p.DoubtEnd, p.changed, t.unsavedDoubt = max(p.DoubtEnd, p.inherited), true, true
-	}
-}
-
-// inherits says whether a record was in the log before this run.
-func (t *table) inherits(id identity) bool { return id.Offset < t.parts[id.Partition].inherited }
-
-// audit compares the centre's receipts with the ledger. One that the ledger does not know of shows that the card has gone back in time.
-func (t *table) audit(receipts map[identity]struct{}) {
-	for id := range receipts {
-		if p := t.parts[id.Partition]; p != nil && (t.unread[id] != nil || p.Next <= id.Offset && id.Offset < p.inherited) {
-			t.doubtInherited()
-			return
-		}
-	}
 }
 
 // reach notes that a partition has been read up to an offset.
@@ -273,23 +248,6 @@ func (t *table) takeDesired(c *command, now clock.Bounds) {
 	t.outdate(c, now)
 }
 
-// suspects says whether an earlier life of this gateway, which the ledger does not know of, may have delivered c.
-func (t *table) suspects(c *command) bool {
-	p := t.parts[c.Partition]
-	return !c.cleared && (c.unaudited || t.doubts(c) || p != nil && c.Offset < p.UnprovenEnd)
-}
-
-// doubts says whether the ledger is known to miss the life in which c came.
-func (t *table) doubts(c *command) bool {
-	p := t.parts[c.Partition]
-	return p != nil && c.Offset < p.DoubtEnd
-}
-
-func (t *table) bornSinceBlind(c *command, now clock.Bounds) bool {
-	age := since(c.Timestamp, now.Latest)
-	return now.Known && !c.restored && age+c.Lead < now.Mono-t.blindAt && age >= now.Mono-c.seen-skew
-}
-
 // review ends the commands whose time has come, and returns the topics whose subscribers are to be looked for.
 func (t *table) review(now clock.Bounds) (topics []string) {
 	t.undated = 0
@@ -353,8 +311,8 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 		c.cleared = true
 	}
 	switch suspect, overtaken := t.suspects(c), c.message != nil && due[c.message.Topic]; {
-	case suspect && c.ungauged && standing == fresh: // the rest of its backlog tells whether it came since the start
-	case suspect && !overtaken && !now.Known && standing != stale && !c.restored:
+	case suspect && c.ungauged && now.Known: // the rest of its backlog tells whether it came since the start
+	case suspect && !overtaken && !now.Known && standing != stale && t.blindFor(c) != never:
 		t.undated++
 	case suspect:
 		c.Quiet = c.Quiet || c.untraceable && t.doubts(c) && standing == stale && !c.restored
@@ -363,7 +321,7 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 		} else if t.doubts(c) {
 			t.end(c, Unknown, "it is older than this card's record of commands", now)
 		} else {
-			t.end(c, Unknown, "it is from before the start, and nothing rules out an old image of the card", now)
+			t.end(c, Unknown, "it is from before the start, and the gateway cannot rule out that its card is an old image", now)
 		}
 	case c.message == nil:
 		t.end(c, Refused, c.refusal, now)

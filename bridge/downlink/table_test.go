@@ -19,6 +19,7 @@ func newSteps(mirror string, e extent) *steps {
 	s := &steps{rules: rules{Downlink: testConfig(), maxPayload: 100}}
 	s.rules.Mirror = mirror
 	s.table = newTable(&s.rules, 2<<20, 0, false)
+	s.compareMark(serial{})
 	s.resume(s.now())
 	s.begin([]extent{e})
 	return s
@@ -86,5 +87,54 @@ func TestTheFirstCommandOfANewLocalTopicIsDelivered(t *testing.T) {
 	s.read(0, 0)
 	if sent := s.offer(onlinePump); sent != 1 {
 		t.Errorf("%d were sent", sent)
+	}
+}
+
+// restart returns the table that a cluster's node, or a gateway after a boot, makes of this one's ledger.
+func (s *steps) restart(joinedAt time.Duration, end int64) *steps {
+	next := &steps{table: newTable(&s.rules, 2<<20, 0, false), rules: s.rules, time: s.time}
+	ops, _ := s.changes(true)
+	for _, op := range ops {
+		next.load(op.Key, op.Value)
+	}
+	next.resume(next.now())
+	next.joinedAt = joinedAt
+	next.begin([]extent{{log: 1, end: end, endAtStart: end}})
+	next.parts[0].behind = false
+	return next
+}
+
+func TestAFailoverKeepsTheCommandsThatCameSinceTheNodeStarted(t *testing.T) {
+	t.Parallel()
+	s := newSteps("central", extent{log: 1})
+	s.parts[0].behind = false
+	stamps := []time.Duration{time.Second, 10 * time.Second}
+	for offset, stamp := range stamps {
+		s.time = stamp
+		s.read(int64(offset), stamp)
+	}
+	s.offer(outlet.Subscriber{ID: "pump"})
+	s.time = 20 * time.Second
+	s = s.restart(5*time.Second, 2)
+	for offset, stamp := range stamps {
+		s.read(int64(offset), stamp)
+	}
+	s.review(clock.Bounds{Mono: s.time}) // this node learns the time only now
+	if sent := s.offer(onlinePump); sent != 1 || len(s.decided) != 1 || s.decided[0].Offset != 0 || s.decided[0].Outcome != Unknown {
+		t.Errorf("%d were sent, and %d decided", sent, len(s.decided))
+	}
+}
+
+func TestACleanStopVouchesForOneRunOnly(t *testing.T) {
+	t.Parallel()
+	s := newSteps("central", extent{log: 1})
+	s.noteStop()
+	s = s.restart(never, 1)
+	s.read(0, 0)
+	if sent := s.offer(onlinePump); sent != 1 {
+		t.Errorf("%d were sent after a clean stop", sent)
+	}
+	if ops, _ := s.changes(false); ops[len(ops)-1].Key != startKey || s.start.Stopped {
+		t.Errorf("the ledger still says stopped after %v", ops)
 	}
 }

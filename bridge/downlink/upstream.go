@@ -176,7 +176,7 @@ func (f *upstreamFeed) open(ctx context.Context) ([]*poller, error) {
 	}
 	var extents []extent
 	for p := range int32(len(topic.Leaders)) {
-		e := extent{partition: p, log: topic.Fingerprint(), start: starts[p], end: ends[p], first: starts[p]}
+		e := extent{partition: p, log: topic.Fingerprint(), start: starts[p], end: ends[p], first: starts[p], endAtStart: ends[p]}
 		if !f.Retain {
 			e.first = max(e.start, e.end-minLookBack)
 		}

@@ -1,0 +1,191 @@
+package downlink
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"ferry/internal/faultproxy"
+)
+
+func TestCardThatGoesBackInTimeReplaysNothing(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"wiped", "image"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := newCentre(t).withTopic()
+			b := c.card()
+			n := c.start(b).reading()
+			device := n.device("pump", "set/#")
+			c.send("set/a", "1")
+			obey(t, device, "1")
+			c.expect(Delivered)
+			n.stop()
+			next, image := b.Restart(), c.card()
+			if name == "image" {
+				image = next.Kill()
+				next = next.Kill()
+			}
+
+			n = c.start(next).reading()
+			device = n.device("pump", "")
+			c.send("set/a", "2")
+			obey(t, device, "2")
+			c.expect(Delivered, Delivered)
+			c.send("set/a", "3")
+			device.Next()
+			c.link.SetMode(faultproxy.Down)
+			n.stop()
+
+			reboot(t)
+			c.Clock.Advance(time.Second)
+			n = c.start(image)
+			device = n.device("pump", "set/#")
+			c.Clock.Advance(time.Second)
+			image.Clock.Advance(time.Second)
+			c.send("set/a", "4") // after the start, and before the first contact
+			c.link.SetMode(faultproxy.Pass)
+			obey(t, device, "4")
+			c.expect(Delivered, Delivered, Unknown, Delivered)
+		})
+	}
+}
+
+func TestImageReplaysNothingThoughNoReceiptGotOut(t *testing.T) {
+	t.Parallel()
+	for _, restored := range []bool{false, true} {
+		t.Run(fmt.Sprint("restored ", restored), func(t *testing.T) {
+			t.Parallel()
+			c := newCentre(t).withTopic()
+			b := c.card()
+			n := c.start(b).reading()
+			n.device("pump", "set/#").Disconnect()
+			n.stop()
+			image := b.Restart()
+			c.send("set/a", "1")
+			c.Clock.Advance(time.Second)
+			if restored {
+				n = c.start(image.Kill()).reading()
+				n.device("pump", "").Next()
+				c.link.SetMode(faultproxy.Down)
+				n.stop()
+				c.link.SetMode(faultproxy.Pass)
+			}
+
+			reboot(t)
+			device := c.start(image.Kill()).reading().device("pump", "")
+			c.send("set/a", "2")
+			if restored {
+				obey(t, device, "2")
+				c.expect(Unknown, Delivered)
+			} else {
+				obey(t, device, "1", "2")
+				c.expect(Delivered, Delivered)
+			}
+		})
+	}
+}
+
+func TestImageOfARunningGatewayReplaysNothing(t *testing.T) {
+	t.Parallel()
+	c := newCentre(t).withTopic()
+	b, n := c.startWithAWaitingCommand()
+	image := b.FS.Kill()
+	device := n.device("pump", "")
+	obey(t, device, "1")
+	c.expect(Delivered)
+	c.send("set/a", "2") // it is not acknowledged, so it has no receipt
+	device.Next()
+	n.stop()
+
+	reboot(t)
+	c.Clock.Advance(time.Second)
+	b.Clock.Advance(time.Second)
+	device = c.start(putBack(t, b, image, c.mirror)).reading().device("pump", "")
+	c.send("set/a", "3")
+	obey(t, device, "3")
+	c.expect(Delivered, Unknown, Delivered)
+}
+
+func TestSnapshotReplaysNothingThoughTheCentreHasNoTraceOfIt(t *testing.T) {
+	t.Parallel()
+	for _, boots := range []bool{false, true} {
+		t.Run(fmt.Sprint("boots ", boots), func(t *testing.T) {
+			t.Parallel()
+			c := newCentre(t).withTopic()
+			b, n := c.startWithAWaitingCommand()
+			snapshot := b.FS.Kill()
+			device := n.device("pump", "")
+			device.Next()
+			c.send("set/a", "2") // the snapshot has not read it
+			device.Next()
+			c.link.SetMode(faultproxy.Down)
+			n.stop()
+
+			if boots {
+				reboot(t)
+			}
+			c.Clock.Advance(time.Second)
+			b.Clock.Advance(time.Second)
+			b = putBack(t, b, snapshot, c.mirror)
+			// A clean stop before the first contact must not vouch for the snapshot.
+			c.start(b).await("the outage", func(s Status) bool { return s.LinkDown }).stop()
+			c.link.SetMode(faultproxy.Pass)
+			device = c.start(b).reading().device("pump", "")
+			c.send("set/a", "3")
+			obey(t, device, "3")
+			c.expect(Unknown, Unknown, Delivered)
+		})
+	}
+}
+
+func TestCommandsOutlastAKillAndACleanReboot(t *testing.T) {
+	t.Parallel()
+	for _, name := range []string{"kill", "reboot", "kill, outage and reboot"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := newCentre(t).withTopic()
+			b, n := c.startWithAWaitingCommand()
+			killed := b.FS.Kill()
+			n.stop()
+			if name != "reboot" {
+				b = putBack(t, b, killed, c.mirror)
+			}
+			if name == "kill, outage and reboot" {
+				c.link.SetMode(faultproxy.Down)
+				c.start(b).await("the outage", func(s Status) bool { return s.LinkDown }).stop()
+				c.link.SetMode(faultproxy.Pass)
+			}
+			if name != "kill" {
+				reboot(t)
+			}
+			c.send("set/a", "late", "ferry-expiry", "1s")
+			c.send("set/a", "2")
+			c.Clock.Advance(10 * time.Second)
+			b.Clock.Advance(10 * time.Second)
+			obey(t, c.start(b).reading().device("pump", ""), "1", "2")
+			c.expect(Delivered, Expired, Delivered)
+		})
+	}
+}
+
+func TestAfterAPowerCutCommandsGoFromTheStartOn(t *testing.T) {
+	t.Parallel()
+	c := newCentre(t).withTopic()
+	b, n := c.startWithAWaitingCommand()
+	card := b.FS.Kill()
+	c.link.SetMode(faultproxy.Down)
+	n.stop()
+	reboot(t)
+	c.send("set/a", "2")
+	c.Clock.Advance(time.Second)
+	b.Clock.Advance(time.Second)
+
+	device := c.start(putBack(t, b, card, c.mirror)).device("pump", "")
+	c.Clock.Advance(time.Second)
+	b.Clock.Advance(time.Second)
+	c.send("set/a", "3") // after the start, and before the first contact
+	c.link.SetMode(faultproxy.Pass)
+	obey(t, device, "3")
+	c.expect(Unknown, Unknown, Delivered)
+}
