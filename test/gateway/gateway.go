@@ -124,6 +124,12 @@ func (g *Gateway) Kill() {
 	g.process.Kill()
 }
 
+// Freeze sends SIGSTOP.
+func (g *Gateway) Freeze() { g.must(syscall.Kill(g.Pid(), syscall.SIGSTOP)) }
+
+// Thaw sends SIGCONT.
+func (g *Gateway) Thaw() { g.must(syscall.Kill(g.Pid(), syscall.SIGCONT)) }
+
 // Reboot takes away what the gateway keeps in the machine's memory. It must not be running.
 func (g *Gateway) Reboot() { g.runtimeDir = g.t.TempDir() }
 

@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -230,12 +229,6 @@ func (n *Node) AwaitPartitions(what string, wanted func(kadm.PartitionDetail) bo
 	})
 	return partitions
 }
-
-// Freeze sends SIGSTOP.
-func (n *Node) Freeze() { must(n.t, syscall.Kill(n.Pid(), syscall.SIGSTOP)) }
-
-// Thaw sends SIGCONT.
-func (n *Node) Thaw() { must(n.t, syscall.Kill(n.Pid(), syscall.SIGCONT)) }
 
 // Wipe gives a node that is not running a blank card.
 func (n *Node) Wipe() { must(n.t, os.RemoveAll(n.DataDir)) }

@@ -11,6 +11,7 @@
 package downlinks
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"io/fs"
@@ -58,6 +59,7 @@ func TestDownlinks(t *testing.T) {
 	t.Run("manual", c.manual)
 	t.Run("problems", c.problems)
 	t.Run("unreadable receipts", c.unreadableReceipts)
+	t.Run("snapshot", c.snapshot)
 	t.Run("source", c.source)
 	t.Run("cluster", c.cluster)
 }
@@ -135,11 +137,25 @@ func (c *centre) expectReceipts(t *testing.T, node string, want ...downlink.Outc
 	}
 }
 
-// takeImage copies the folder of a gateway that is not running.
+// takeImage copies the folder of a gateway that is not running, or is frozen.
 func takeImage(t *testing.T, g *gateway.Gateway) (image string) {
 	image = t.TempDir()
 	must(t, os.CopyFS(image, os.DirFS(g.DataDir)))
 	return image
+}
+
+// freeze returns once the gateway's folder can no longer change.
+func freeze(g *gateway.Gateway) {
+	g.Freeze()
+	g.Await("every thread to stop", func() error {
+		threads, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/stat", g.Pid()))
+		for _, thread := range threads {
+			if stat, _ := os.ReadFile(thread); !bytes.Contains(stat, []byte(") T ")) {
+				return fmt.Errorf("one is at %s", stat)
+			}
+		}
+		return err
+	})
 }
 
 // restoreImage keeps the folders that it can, so that nothing on the card shows a copy, as with a real image.

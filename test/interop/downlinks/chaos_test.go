@@ -155,6 +155,7 @@ func (s *storm) faults() map[string]func() {
 		s.pumps[s.random.IntN(pumps)].leave(s.outage())
 		s.pause(300 * time.Millisecond)
 	}
+	putBack := func(image string) { restoreImage(s.t, s.ferry, image) }
 	return map[string]func(){
 		"cut":          s.link.Cut,
 		"link down":    link(faultproxy.Down),
@@ -186,9 +187,10 @@ func (s *storm) faults() map[string]func() {
 			must(s.t, os.RemoveAll(s.ferry.DataDir))
 			s.boot()
 		},
-		"old image": func() { s.goBack(func(image string) { restoreImage(s.t, s.ferry, image) }) },
+		"old image": func() { s.goBack(s.ferry.Kill, s.ferry.Start, putBack) },
+		"snapshot":  func() { s.goBack(func() { freeze(s.ferry) }, s.ferry.Thaw, putBack) },
 		"copied folder": func() {
-			s.goBack(func(image string) {
+			s.goBack(s.ferry.Kill, s.ferry.Start, func(image string) {
 				must(s.t, errors.Join(os.RemoveAll(s.ferry.DataDir), os.CopyFS(s.ferry.DataDir, os.DirFS(image))))
 			})
 		},
@@ -196,10 +198,10 @@ func (s *storm) faults() map[string]func() {
 }
 
 // goBack copies the card, and restores the copy as soon as the gateway has delivered more, when few receipts or none have got out.
-func (s *storm) goBack(restore func(image string)) {
-	s.ferry.Kill()
+func (s *storm) goBack(halt, resume func(), restore func(image string)) {
+	halt()
 	image, taken, before := takeImage(s.t, s.ferry), time.Now(), s.receiptCount()
-	s.ferry.Start()
+	resume()
 	s.awaitDelivery()
 	s.ferry.Kill()
 	s.link.Cut()

@@ -175,6 +175,41 @@ downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish:
 	}
 }
 
+// snapshot puts back an image of a running gateway, whose later life has left neither a receipt nor a start at the centre.
+func (c *centre) snapshot(t *testing.T) {
+	t.Parallel()
+	c.createTopic(t, "commands.kiln", 1)
+	g := gateway.Start(t, c.mirror()+`
+node: {name: kiln}
+downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish: ["set/#"]}]`)
+	awaitReading(g, 1)
+	pump := subscribe(t, g.MQTTAddr, "pump", "set/#")
+	c.send(t, "commands.kiln", "set/a", "1")
+	obey(t, pump, "1")
+	c.expectReceipts(t, "kiln", downlink.Delivered)
+	freeze(g)
+	image := takeImage(t, g)
+	g.Thaw()
+	c.send(t, "commands.kiln", "set/a", "2")
+	pump.Next()
+	g.Kill()
+	restoreImage(t, g, image)
+	g.Reboot()
+	g.Start()
+	c.expectReceipts(t, "kiln", downlink.Delivered, downlink.Unknown)
+
+	// A clean stop vouches for the card, so what is sent during that reboot is delivered.
+	g.Stop()
+	c.send(t, "commands.kiln", "set/a", "3")
+	g.Reboot()
+	g.Start()
+	pump = mqtttest.Dial(t, g.MQTTAddr, packet.V5)
+	pump.Connect(mqtttest.Hello{ID: "pump", Resume: true})
+	pump.Next()
+	obey(t, pump, "3")
+	c.expectReceipts(t, "kiln", downlink.Delivered, downlink.Unknown, downlink.Delivered)
+}
+
 // source has a source that hears all of its broker's traffic, the commands included.
 func (c *centre) source(t *testing.T) {
 	t.Parallel()
@@ -214,6 +249,7 @@ downlinks:
 }
 
 // cluster kills the node that runs a downlink, while a device on another node holds a command that it has not acknowledged.
+// Then it kills the others too, after which every card could be an old image.
 func (c *centre) cluster(t *testing.T) {
 	t.Parallel()
 	c.createTopic(t, "commands.hall", 1)
@@ -256,7 +292,17 @@ downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish:
 	send(3)
 	await(3)
 	c.expectReceipts(t, "hall", downlink.Delivered, downlink.Unknown, downlink.Delivered)
-	if await(3); !slices.Equal(got, []string{"1", "2", "3"}) {
+
+	for _, n := range s.Others(runner) {
+		n.Kill()
+	}
+	send(4)
+	for _, n := range s.Nodes {
+		n.Launch()
+	}
+	c.expectReceipts(t, "hall", downlink.Delivered, downlink.Unknown, downlink.Delivered, downlink.Unknown)
+	send(5)
+	if await(4); !slices.Equal(got, []string{"1", "2", "3", "5"}) {
 		t.Errorf("the pump got %v", got)
 	}
 }
