@@ -63,6 +63,15 @@ func (c *command) age(now clock.Bounds) (standing, time.Duration) {
 	return fresh, left - margin
 }
 
+// untilDue returns how long a command must wait for the centre's time to come near its timestamp. If it went sooner,
+// a new card could take it for one that was sent after its start.
+func (c *command) untilDue(now clock.Bounds) time.Duration {
+	if !now.Known {
+		return margin
+	}
+	return -since(c.Timestamp, now.Latest) - skew
+}
+
 // gauge learns from a new command how far its producer's clock is ahead, and returns what to add to its age.
 // Such a clock shows only in a command that is read at once. After an outage it would make an old one look new.
 func (p *position) gauge(a *arrival, now clock.Bounds) time.Duration {

@@ -176,7 +176,7 @@ func (f *upstreamFeed) lookBack(ctx context.Context, topic *upstream.Topic, exte
 
 func (f *upstreamFeed) noteReceipt(value []byte) {
 	var r Receipt
-	if json.Unmarshal(value, &r) == nil && r.Node == f.site && r.Downlink == f.Name && r.Topic == f.topic {
+	if json.Unmarshal(value, &r) == nil && f.isOwn(r.Node, r.Downlink, r.Topic) {
 		f.auditor.receipts[identity{r.Partition, r.Offset, r.Timestamp}] = struct{}{}
 		if r.GUID != "" {
 			f.auditor.guids[hashGUID([]byte(r.GUID))] = struct{}{}

@@ -7,9 +7,12 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 
 	"github.com/cespare/xxhash/v2"
 
+	"ferry/configs"
 	"ferry/internal/mustjson"
 )
 
@@ -26,6 +29,24 @@ type serial struct {
 func BootMarks(dataDir string) string {
 	absolute, _ := filepath.Abs(dataDir) // two folders that share a mark only put each other's commands in doubt
 	return filepath.Join(cmp.Or(os.Getenv("RUNTIME_DIRECTORY"), "/dev/shm"), fmt.Sprintf("ferry-%x", xxhash.Sum64String(absolute)))
+}
+
+// marksOf returns how the paths of a downlink's boot marks begin.
+func (s *Set) marksOf(name string) string {
+	return fmt.Sprintf("%s-%x-", s.options.BootMarks, xxhash.Sum64String(name))
+}
+
+// dropMarksExcept deletes the boot marks of all other downlinks.
+func (s *Set) dropMarksExcept(downlinks []configs.Downlink) {
+	dir := filepath.Dir(s.options.BootMarks)
+	files, _ := os.ReadDir(dir) // without the folder there are no marks
+	for _, file := range files {
+		path := filepath.Join(dir, file.Name())
+		kept := slices.ContainsFunc(downlinks, func(d configs.Downlink) bool { return strings.HasPrefix(path, s.marksOf(d.Name)) })
+		if !kept && strings.HasPrefix(path, s.options.BootMarks+"-") {
+			_ = os.Remove(path) // this user has made it
+		}
+	}
 }
 
 // bootMark is the path of one ledger's mark, or empty if it has none.

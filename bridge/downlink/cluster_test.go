@@ -4,8 +4,11 @@ import (
 	"testing"
 	"time"
 
+	"ferry/bridge/mirror"
 	"ferry/broker"
 	"ferry/broker/cluster/clustertest"
+	"ferry/broker/kafka/kafkatest"
+	"ferry/configs"
 	"ferry/internal/clock"
 )
 
@@ -46,4 +49,46 @@ func TestClusterReachesADeviceOnAnyNodeAndFailsOver(t *testing.T) {
 			return n.broker.Progress().UnreadFrom(n.broker.Topic(topicName).Partition(0)) == 3
 		})
 	}
+}
+
+type syncedClock struct{ clock.Clock }
+
+func (syncedClock) Synchronised() bool { return true }
+
+func TestACommandOutlastsARestartOfTheNodeThatRunsItsDownlink(t *testing.T) {
+	t.Parallel()
+	up := kafkatest.Start(t, func(c *kafkatest.Config) {
+		c.Broker = func(o *broker.Options) { o.DefaultPartitions, o.DedupWindow, o.Clock = 1, 0, syncedClock{clock.System} }
+	})
+	_, err := up.Broker.EnsureTopic(t.Context(), topicName)
+	must(t, err)
+	central, config := configs.NewMirror("central", up.Addr), testConfig()
+	central.Linger, config.Mirror, config.Expiry = 0, "central", time.Hour
+	site := clustertest.New(t, clustertest.Options{Broker: func(_ int32, o *broker.Options) {
+		o.ClusterName, o.DefaultPartitions, o.Clock, o.Readers = "gw", 1, syncedClock{clock.System}, mirror.Readers([]configs.Mirror{central})
+	}})
+	nodes := map[int32]*node{}
+	for _, member := range site.Running() {
+		nodes[member.NodeID()] = startNode(t, member.Broker, config, central)
+	}
+	site.Leader(broker.TopicReceipts, 0)
+	site.Settle()
+	leader := site.Leader(broker.TopicReceipts, 0).NodeID()
+	other := nodes[leader%3+1]
+	other.device("pump", "set/#").Disconnect()
+	nodes[leader].reading()
+	await(t, "the other nodes to be older than the doubt about the time", func() bool {
+		now := other.broker.Time().Bounds()
+		return now.Known && now.Mono-other.set.began > 2*now.Latest.Sub(now.Earliest)+time.Second
+	})
+	produce(t, up.Broker.Broker, order(time.Now(), "set/a", "1"))
+	nodes[leader].holds(1)
+
+	site.Node(leader).Cluster.HandOver(t.Context())
+	nodes[leader].stop()
+	site.Stop(leader)
+	nodes[site.Leader(broker.TopicReceipts, 0).NodeID()].reading()
+	startNode(t, site.Start(leader).Broker, config, central).reading()
+	produce(t, up.Broker.Broker, order(time.Now(), "set/a", "2"))
+	obey(t, other.device("pump", ""), "1", "2")
 }

@@ -1,6 +1,7 @@
 package downlink
 
 import (
+	"slices"
 	"time"
 
 	"ferry/internal/clock"
@@ -60,6 +61,16 @@ func (t *table) doubts(c *command) bool {
 	return p != nil && c.Offset < p.DoubtEnd
 }
 
+// liftDoubts ends a partition's doubts once each command in them is decided or cleared, or the next run would suspect the cleared ones again.
+func (t *table) liftDoubts() {
+	for partition, p := range t.parts {
+		end := max(p.DoubtEnd, p.UnprovenEnd)
+		if end > 0 && p.opened && p.read >= end && !slices.ContainsFunc(t.open, func(c *command) bool { return c.Partition == partition && t.suspects(c) }) {
+			p.DoubtEnd, p.UnprovenEnd, p.changed, t.unsavedDoubt = 0, 0, true, true
+		}
+	}
+}
+
 // blindFor returns the moment after which a suspect must have been sent in order to be cleared, or never if it cannot be.
 func (t *table) blindFor(c *command) time.Duration {
 	switch {
@@ -71,6 +82,7 @@ func (t *table) blindFor(c *command) time.Duration {
 	return t.blindAt
 }
 
+// bornSinceBlind can go by the timestamp whatever the producer's clock, since no life sends a command before that time.
 func (t *table) bornSinceBlind(c *command, now clock.Bounds) bool {
 	age, blind := since(c.Timestamp, now.Latest), t.blindFor(c)
 	return now.Known && blind != never && age+c.Lead < now.Mono-blind && age >= now.Mono-c.seen-skew

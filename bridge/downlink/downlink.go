@@ -42,7 +42,6 @@ import (
 
 	"github.com/cespare/xxhash/v2"
 
-	"ferry/bridge/mirror"
 	"ferry/bridge/outlet"
 	"ferry/broker"
 	"ferry/broker/progress"
@@ -61,20 +60,16 @@ const (
 type downlink struct {
 	rules
 	topic  string
-	place  string
-	marks  string
+	set    *Set
 	broker *broker.Broker
 	log    *slog.Logger
 	outlet outlet.Outlet
-	lend   func(mirror string) *mirror.Loan
 	memory *memory.Quota
 	began  time.Duration // monotonic
 	last   atomic.Pointer[Receipt]
 	stop   func() // returns once its runners have ended
 	// session has the positions that keep a local topic's commands from retention.
 	session *progress.Session
-	// startEnds is the Set's, and so outlasts a reload. See endAtStart.
-	startEnds *sync.Map
 
 	mu      sync.Mutex
 	runners []*runner
@@ -246,7 +241,7 @@ func (d *downlink) newRunner(held role) (*runner, error) {
 		if err != nil {
 			return nil, err
 		}
-		folder = xxhash.Sum64String(string(mark) + d.place)
+		folder = xxhash.Sum64String(string(mark) + d.set.options.Place)
 	}
 	recovery := d.broker.Recovery()
 	r.table = newTable(&d.rules, maxBytes, folder, r.onCard && (recovery.JournalDamaged || recovery.StateLost))
@@ -255,14 +250,14 @@ func (d *downlink) newRunner(held role) (*runner, error) {
 		return nil
 	})
 	if r.onCard && !d.Retain {
-		r.mark = bootMark(fmt.Sprintf("%s-%x", d.marks, xxhash.Sum64String(r.prefix)))
+		r.mark = bootMark(fmt.Sprintf("%s%x", d.set.marksOf(d.Name), xxhash.Sum64String(r.prefix)))
 		r.table.compareMark(r.mark.read())
 	}
 	r.table.resume(r.now())
 	if r.onCard { // nobody else has had this ledger meanwhile
 		r.table.blindAt = d.began
 	} else if d.Mirror != "" {
-		r.table.joinedAt = d.began
+		r.table.joinedAt = d.set.began
 	}
 	return r, err
 }
@@ -280,18 +275,6 @@ func (d *downlink) retire(r *runner) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	d.past.merge(r.table.counts)
-}
-
-func (d *downlink) openPorts(listener outlet.Listener) []outlet.Port {
-	ports := []outlet.Port{d.outlet.Open(listener)}
-	if d.onEachNode() {
-		return ports
-	}
-	peers := d.broker.Peers()
-	for _, node := range peers.IDs() {
-		ports = append(ports, openRemote(peers, node, d.service(), listener))
-	}
-	return ports
 }
 
 // nowhere is the outlet of a node that has no MQTT listener, or not that source.

@@ -2,6 +2,7 @@ package downlink
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 	"time"
 
@@ -41,8 +42,7 @@ func TestCardThatGoesBackInTimeReplaysNothing(t *testing.T) {
 			c.Clock.Advance(time.Second)
 			n = c.start(image)
 			device = n.device("pump", "set/#")
-			c.Clock.Advance(time.Second)
-			image.Clock.Advance(time.Second)
+			c.pass(image, time.Second)
 			c.send("set/a", "4") // after the start, and before the first contact
 			c.link.SetMode(faultproxy.Pass)
 			obey(t, device, "4")
@@ -99,8 +99,7 @@ func TestImageOfARunningGatewayReplaysNothing(t *testing.T) {
 	n.stop()
 
 	reboot(t)
-	c.Clock.Advance(time.Second)
-	b.Clock.Advance(time.Second)
+	c.pass(b, time.Second)
 	device = c.start(putBack(t, b, image, c.mirror)).reading().device("pump", "")
 	c.send("set/a", "3")
 	obey(t, device, "3")
@@ -125,8 +124,7 @@ func TestSnapshotReplaysNothingThoughTheCentreHasNoTraceOfIt(t *testing.T) {
 			if boots {
 				reboot(t)
 			}
-			c.Clock.Advance(time.Second)
-			b.Clock.Advance(time.Second)
+			c.pass(b, time.Second)
 			b = putBack(t, b, snapshot, c.mirror)
 			// A clean stop before the first contact must not vouch for the snapshot.
 			c.start(b).await("the outage", func(s Status) bool { return s.LinkDown }).stop()
@@ -161,8 +159,7 @@ func TestCommandsOutlastAKillAndACleanReboot(t *testing.T) {
 			}
 			c.send("set/a", "late", "ferry-expiry", "1s")
 			c.send("set/a", "2")
-			c.Clock.Advance(10 * time.Second)
-			b.Clock.Advance(10 * time.Second)
+			c.pass(b, 10*time.Second)
 			obey(t, c.start(b).reading().device("pump", ""), "1", "2")
 			c.expect(Delivered, Expired, Delivered)
 		})
@@ -178,14 +175,62 @@ func TestAfterAPowerCutCommandsGoFromTheStartOn(t *testing.T) {
 	n.stop()
 	reboot(t)
 	c.send("set/a", "2")
-	c.Clock.Advance(time.Second)
-	b.Clock.Advance(time.Second)
+	c.pass(b, time.Second)
 
-	device := c.start(putBack(t, b, card, c.mirror)).device("pump", "")
-	c.Clock.Advance(time.Second)
-	b.Clock.Advance(time.Second)
+	n = c.start(putBack(t, b, card, c.mirror))
+	c.pass(b, time.Second)
 	c.send("set/a", "3") // after the start, and before the first contact
 	c.link.SetMode(faultproxy.Pass)
-	obey(t, device, "3")
+	c.expect(Unknown, Unknown)
+	n.holds(1)
+	c.pass(b, time.Second)
+	c.config.Expiry *= 2 // the next run does not suspect it again
+	n.set.Reload(n.declare(c.config))
+	obey(t, n.device("pump", ""), "3")
 	c.expect(Unknown, Unknown, Delivered)
+}
+
+func TestACommandThatRetentionTookFromAnImageIsNotCalledExpired(t *testing.T) {
+	t.Parallel()
+	c := newCentre(t).withTopic()
+	b, n := c.startWithAWaitingCommand()
+	n.stop()
+	image := b.FS.Kill()
+	n = c.start(b).reading()
+	n.device("pump", "").Next()
+	c.link.SetMode(faultproxy.Down)
+	n.stop()
+	must(t, c.Topic(topicName).Partition(0).DeleteRecords(t.Context(), 1))
+	reboot(t)
+	c.link.SetMode(faultproxy.Pass)
+	c.start(putBack(t, b, image, c.mirror))
+	c.expect(Unknown)
+}
+
+func TestRenamingADownlinkAndBackReplaysNothing(t *testing.T) {
+	t.Parallel()
+	for _, upstream := range []bool{false, true} {
+		t.Run(fmt.Sprint("upstream ", upstream), func(t *testing.T) {
+			t.Parallel()
+			c := newCentre(t).withTopic()
+			b, log := c.card(), c.Broker
+			if !upstream {
+				c.config.Mirror, log = "", b
+			}
+			n := c.start(b).reading()
+			device := n.device("pump", "set/#")
+			for i, name := range []string{"commands", "setpoints", "commands"} {
+				c.config.Name = name
+				n.set.Reload(n.declare(c.config))
+				n.reading()
+				produce(t, log.Broker, order(c.Clock.Now(), "set/a", fmt.Sprint(i)))
+				obey(t, device, fmt.Sprint(i))
+				if upstream {
+					c.expect(slices.Repeat([]Outcome{Delivered}, i+1)...)
+				}
+				n.await("its receipt", func(s Status) bool { return s.Delivered == 1 })
+				c.pass(b, 5*time.Second)
+			}
+		})
+	}
 }

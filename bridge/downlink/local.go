@@ -18,7 +18,7 @@ type startEndKey struct{ downlink, partition string }
 
 // endAtStart returns where a partition ended when this process first saw it. A reload or a failover puts no image back, so neither moves it.
 func (d *downlink) endAtStart(p *broker.Partition) int64 {
-	end, _ := d.startEnds.LoadOrStore(startEndKey{d.Name, p.StateName()}, p.LogEnd())
+	end, _ := d.set.startEnds.LoadOrStore(startEndKey{d.Name, p.StateName()}, p.LogEnd())
 	return end.(int64)
 }
 

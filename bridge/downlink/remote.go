@@ -26,11 +26,12 @@ type frame struct {
 	Withdraw uint64            `json:"withdraw,omitempty"`
 
 	// From the outlet.
-	Answer  *outlet.View `json:"answer,omitempty"`
-	Error   string       `json:"error,omitempty"`
-	Changed bool         `json:"changed,omitempty"`
-	Settled uint64       `json:"settled,omitempty"`
-	Fate    outlet.Fate  `json:"fate,omitempty"`
+	Answer  *outlet.View  `json:"answer,omitempty"`
+	Error   string        `json:"error,omitempty"`
+	Changed bool          `json:"changed,omitempty"`
+	Settled uint64        `json:"settled,omitempty"`
+	Fate    outlet.Fate   `json:"fate,omitempty"`
+	Uptime  time.Duration `json:"uptime,omitempty"` // in the first frame
 }
 
 // wire sends frames in order without making anyone wait. The table bounds what it holds.
@@ -110,7 +111,7 @@ func (w *wire) write(ctx context.Context) {
 }
 
 // serveOutlet lets another node's runner use this node's outlet. What is unsettled when the stream ends is withdrawn.
-func serveOutlet(running, streaming context.Context, stream broker.Stream, o outlet.Outlet) {
+func serveOutlet(running, streaming context.Context, stream broker.Stream, o outlet.Outlet, uptime time.Duration) {
 	ctx, cancel := context.WithCancel(streaming)
 	defer cancel()
 	defer context.AfterFunc(running, cancel)()
@@ -118,6 +119,7 @@ func serveOutlet(running, streaming context.Context, stream broker.Stream, o out
 		return
 	}
 	w := newWire(stream)
+	w.send(frame{Changed: true, Uptime: uptime}) // tells the runner that this node is ready
 	port := o.Open(w)
 	defer port.Close()
 	var expected []*outlet.Message
@@ -128,7 +130,6 @@ func serveOutlet(running, streaming context.Context, stream broker.Stream, o out
 		}
 		w.send(f)
 	}
-	w.Changed() // tells the runner that this node is ready
 	w.run(ctx, func(f frame) {
 		switch {
 		case f.Look != nil:
@@ -154,7 +155,8 @@ type remotePort struct {
 	listener outlet.Listener
 	stop     func()
 	running  sync.WaitGroup
-	looked   *visit // where the latest Look was answered
+	looked   *visit             // where the latest Look was answered
+	uptime   chan time.Duration // gets the node's, or zero if it is out of reach
 
 	mu    sync.Mutex
 	visit *visit // nil while the node is out of reach
@@ -168,9 +170,9 @@ type visit struct {
 	out     map[uint64]bool // the handovers that are unsettled; nil once the stream has ended
 }
 
-func openRemote(peers broker.Peers, node int32, service string, listener outlet.Listener) outlet.Port {
+func openRemote(peers broker.Peers, node int32, service string, listener outlet.Listener) *remotePort {
 	ctx, stop := context.WithCancel(context.Background())
-	p := &remotePort{listener: listener, stop: stop}
+	p := &remotePort{listener: listener, stop: stop, uptime: make(chan time.Duration, 1)}
 	p.running.Go(func() {
 		for ctx.Err() == nil {
 			opening, cancel := context.WithTimeout(ctx, 5*answerTime)
@@ -179,10 +181,18 @@ func openRemote(peers broker.Peers, node int32, service string, listener outlet.
 			if err == nil {
 				p.serve(ctx, stream)
 			}
+			p.offerUptime(0)
 			clock.Sleep(ctx, 250*time.Millisecond)
 		}
 	})
 	return p
+}
+
+func (p *remotePort) offerUptime(uptime time.Duration) {
+	select {
+	case p.uptime <- uptime:
+	default:
+	}
 }
 
 func (p *remotePort) serve(ctx context.Context, stream broker.Stream) {
@@ -191,6 +201,7 @@ func (p *remotePort) serve(ctx context.Context, stream broker.Stream) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.visit = v
+		p.offerUptime(f.Uptime)
 		switch {
 		case f.Answer != nil && len(v.answers) == 0:
 			v.answers <- f

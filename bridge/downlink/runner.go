@@ -128,11 +128,12 @@ func (r *runner) awaitRoom(ctx context.Context, unsurveyed map[int32]int64) erro
 
 // run returns when ctx ends, or a write fails. The next runner goes on from the ledger, as after a crash.
 func (r *runner) run(ctx context.Context, feed func(context.Context)) error {
-	r.ports = r.openPorts(r)
+	others := r.openPorts()
 	var helpers sync.WaitGroup
 	helping, stop := context.WithCancel(ctx)
 	helpers.Go(func() { feed(helping) })
 	helpers.Go(func() { r.writeReceipts(helping) })
+	r.askUptimes(ctx, others)
 	err := r.deliver(ctx)
 	stop()
 	helpers.Wait()
@@ -145,6 +146,39 @@ func (r *runner) run(ctx context.Context, feed func(context.Context)) error {
 	}
 	r.memory.Release(r.charged)
 	return err
+}
+
+func (r *runner) openPorts() (others []*remotePort) {
+	r.ports = []outlet.Port{r.outlet.Open(r)}
+	if r.onEachNode() {
+		return nil
+	}
+	peers := r.broker.Peers()
+	for _, node := range peers.IDs() {
+		port := openRemote(peers, node, r.service(), r)
+		r.ports, others = append(r.ports, port), append(others, port)
+	}
+	return others
+}
+
+// askUptimes lets the node that has run longest vouch for a cluster's ledger, so that a rolling restart puts nothing in doubt.
+func (r *runner) askUptimes(ctx context.Context, others []*remotePort) {
+	if r.Mirror == "" || r.Retain {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, answerTime)
+	defer cancel()
+	var asking sync.WaitGroup
+	for _, port := range others {
+		asking.Go(func() {
+			select {
+			case uptime := <-port.uptime:
+				r.update(func(t *table) { t.joinedAt = min(t.joinedAt, r.now().Mono-uptime) })
+			case <-ctx.Done():
+			}
+		})
+	}
+	asking.Wait()
 }
 
 func (r *runner) deliver(ctx context.Context) error {

@@ -38,9 +38,11 @@ type Options struct {
 
 // Set is a gateway's running downlinks. Reload and Close are for one goroutine.
 type Set struct {
-	options   Options
-	downlinks atomic.Pointer[[]*downlink]
-	startEnds sync.Map
+	options    Options
+	downlinks  atomic.Pointer[[]*downlink]
+	configured atomic.Pointer[[]configs.Downlink] // is ahead of downlinks during a reload
+	began      time.Duration                      // monotonic
+	startEnds  sync.Map                           // see endAtStart
 	// stopForgetting returns once the last reload's forgetReaders has.
 	stopForgetting func()
 }
@@ -62,7 +64,7 @@ func specOf(d configs.Downlink, site string) progress.Spec {
 
 // Start runs the downlinks until Close.
 func Start(options Options) *Set {
-	s := &Set{options: options, stopForgetting: func() {}}
+	s := &Set{options: options, began: options.Broker.Clock().Mono(), stopForgetting: func() {}}
 	s.downlinks.Store(new([]*downlink))
 	ctx, cancel := context.WithTimeout(context.Background(), stopTime)
 	defer cancel()
@@ -85,6 +87,8 @@ func (s *Set) Reload(downlinks []configs.Downlink) {
 		}
 	}
 	stopping.Wait()
+	s.configured.Store(&downlinks)
+	s.distrustRemoved(downlinks)
 	for i, config := range downlinks {
 		if next[i] != nil {
 			continue
@@ -101,6 +105,24 @@ func (s *Set) Reload(downlinks []configs.Downlink) {
 	s.downlinks.Store(&next)
 	s.stopForgetting()
 	s.stopForgetting = launch(func(ctx context.Context) { forgetReaders(ctx, s.options.Broker.Progress()) })
+}
+
+// distrustRemoved lets nothing on this machine vouch for the ledger of a downlink that has left the configuration,
+// since one of another name may deliver its commands before it comes back.
+func (s *Set) distrustRemoved(downlinks []configs.Downlink) {
+	s.dropMarksExcept(downlinks)
+	for key := range s.startEnds.Range {
+		if !slices.ContainsFunc(downlinks, func(d configs.Downlink) bool { return d.Name == key.(startEndKey).downlink }) {
+			s.startEnds.Delete(key)
+		}
+	}
+}
+
+// isOwn says whether a start or a receipt at the centre is this downlink's, perhaps under a name that it had for a while.
+func (d *downlink) isOwn(node, name, topic string) bool {
+	return node == d.site && topic == d.topic && !slices.ContainsFunc(*d.set.configured.Load(), func(other configs.Downlink) bool {
+		return other.Name == name && name != d.Name && other.TopicFor(d.site) == topic
+	})
 }
 
 // launch runs a function in the background. stop ends its context and waits for it.
@@ -131,7 +153,12 @@ func forgetReaders(ctx context.Context, table *progress.Table) {
 
 // Close stops the downlinks. Call it before closing their outlets and mirrors.
 func (s *Set) Close() {
-	s.Reload(nil)
+	var stopping sync.WaitGroup
+	for _, d := range *s.downlinks.Load() {
+		stopping.Go(d.stop)
+	}
+	stopping.Wait()
+	s.downlinks.Store(new([]*downlink))
 	s.stopForgetting()
 }
 
@@ -139,8 +166,7 @@ func (s *Set) newDownlink(config configs.Downlink, among int) *downlink {
 	b := s.options.Broker
 	d := &downlink{
 		rules: rules{Downlink: config, site: b.SiteName(), node: b.NodeName(), maxPayload: b.MaxMessageBytes()},
-		topic: config.TopicFor(b.SiteName()), broker: b, outlet: s.options.Outlet(config), lend: s.options.Lend,
-		place: s.options.Place, marks: s.options.BootMarks, began: b.Clock().Mono(), startEnds: &s.startEnds,
+		topic: config.TopicFor(b.SiteName()), broker: b, outlet: s.options.Outlet(config), set: s, began: b.Clock().Mono(),
 		log:    throttle.Spaced(s.options.Logger.With("downlink", config.Name), time.Minute),
 		memory: b.Budget().Clients.Part(b.Budget().Shares.Downlinks / among),
 	}
@@ -160,7 +186,9 @@ func (d *downlink) start() {
 	if d.Mirror == "" {
 		d.session = d.broker.Progress().Reader(specOf(d.Downlink, d.site).ID()).Open(ctx, nil)
 	}
-	d.broker.Peers().Handle(d.service(), func(stream context.Context, from broker.Stream) { serveOutlet(ctx, stream, from, d.outlet) })
+	d.broker.Peers().Handle(d.service(), func(stream context.Context, from broker.Stream) {
+		serveOutlet(ctx, stream, from, d.outlet, d.broker.Clock().Mono()-d.set.began)
+	})
 	origins := d.findOrigins(nil, never)
 	running.Go(func() { d.supervise(ctx, origins) })
 }

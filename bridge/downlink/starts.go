@@ -2,6 +2,7 @@ package downlink
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 
@@ -20,6 +21,13 @@ type start struct {
 	Next int64  `json:"next"`
 	// Stopped says that the ledger was last written by a clean stop.
 	Stopped bool `json:"stopped,omitempty"`
+}
+
+// startRecord is the value of a record in ferry-starts.
+type startRecord struct {
+	Node     string `json:"node"`
+	Downlink string `json:"downlink"`
+	Topic    string `json:"topic"`
 }
 
 // register leaves a record of this run at the centre, before the run delivers anything. An image of the card
@@ -59,23 +67,22 @@ func (f *upstreamFeed) noteStart(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	key := f.site + "/" + f.Name
 	var denial error
 	if !f.compared { // only once, since a write whose reply was lost would look like another run's
-		denial = f.compareStarts(ctx, topic, key)
+		denial = f.compareStarts(ctx, topic)
 	}
 	if denial != nil && !upstream.IsDenial(denial) {
 		return denial
 	}
 	f.compared = denial == nil
-	if err := f.writeStart(ctx, topic, key); err != nil {
+	if err := f.writeStart(ctx, topic); err != nil {
 		return err
 	}
 	return denial
 }
 
 // compareStarts puts the commands from before this run in doubt, unless the ledger knows of the downlink's latest start.
-func (f *upstreamFeed) compareStarts(ctx context.Context, topic *upstream.Topic, key string) error {
+func (f *upstreamFeed) compareStarts(ctx context.Context, topic *upstream.Topic) error {
 	f.mu.Lock()
 	known, trusts := f.table.start, f.table.trustsInherited()
 	f.mu.Unlock()
@@ -84,7 +91,10 @@ func (f *upstreamFeed) compareStarts(ctx context.Context, topic *upstream.Topic,
 	}
 	unknown := known.Log != topic.Fingerprint()
 	if !unknown {
-		_, err := f.scan(ctx, topic, 0, known.Next, toTheEnd, func(r *batch.Record) { unknown = unknown || string(r.Key) == key })
+		_, err := f.scan(ctx, topic, 0, known.Next, toTheEnd, func(r *batch.Record) {
+			var other startRecord
+			unknown = unknown || json.Unmarshal(r.Value, &other) == nil && f.isOwn(other.Node, other.Downlink, other.Topic)
+		})
 		if errors.Is(err, kerr.OffsetOutOfRange) {
 			unknown = true
 		} else if err != nil {
@@ -97,7 +107,7 @@ func (f *upstreamFeed) compareStarts(ctx context.Context, topic *upstream.Topic,
 	return nil
 }
 
-func (f *upstreamFeed) writeStart(ctx context.Context, topic *upstream.Topic, key string) error {
+func (f *upstreamFeed) writeStart(ctx context.Context, topic *upstream.Topic) error {
 	conn, err := f.loan.Cluster.Leader(ctx, topic, 0)
 	if err != nil {
 		return err
@@ -105,7 +115,7 @@ func (f *upstreamFeed) writeStart(ctx context.Context, topic *upstream.Topic, ke
 	var b batch.Builder
 	b.Start(nil, 0)
 	// It has no timestamp, so that a wrong clock cannot have it refused.
-	b.Add(&batch.Record{Timestamp: -1, Key: []byte(key), Value: mustjson.Marshal(map[string]string{"node": f.site, "downlink": f.Name})})
+	b.Add(&batch.Record{Timestamp: -1, Key: []byte(f.site + "/" + f.Name + "/" + f.topic), Value: mustjson.Marshal(startRecord{f.site, f.Name, f.topic})})
 	payload := batch.Batch(b.Finish())
 	payload.Seal()
 	response, err := conn.Produce(topic.Name, 0, payload).Wait(ctx)

@@ -51,7 +51,7 @@ type table struct {
 	unsavedStart bool
 	survey       *survey       // nil unless desired state has filled the table
 	blindAt      time.Duration // from then on, no earlier life of this gateway can have delivered anything
-	joinedAt     time.Duration // from then on, this node has seen that the cluster's ledger was not put back; otherwise never
+	joinedAt     time.Duration // from then on, some node has seen that the cluster's ledger was not put back; otherwise never
 	settleAt     time.Duration
 
 	handovers    map[uint64]*command
@@ -178,7 +178,8 @@ func (t *table) loseUnread(partition int32, gone func(offset int64) bool) {
 		if c.ending == "" {
 			c.ending, c.Reason = Expired, "its topic no longer has it"
 		}
-		if t.suspects(c) && c.ending == Expired {
+		// The centre's starts may have yet to expose an old image.
+		if (t.suspects(c) || !t.retain && !t.continuous) && c.ending == Expired {
 			c.ending = Unknown
 		}
 		t.decide(c)
@@ -270,6 +271,7 @@ func (t *table) review(now clock.Bounds) (topics []string) {
 	}
 	t.makeRoom(now)
 	t.sweep(now)
+	t.liftDoubts()
 	for _, c := range t.open {
 		if c.ready && due[c.message.Topic] && !t.idle[c.message.Topic] && c.waits() {
 			topics, due[c.message.Topic] = append(topics, c.message.Topic), false
@@ -303,7 +305,7 @@ func (t *table) judgeDesired(c *command, behind bool, now clock.Bounds) {
 
 func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 	wasMisdated := c.Misdated
-	standing, _ := c.age(now)
+	standing, left := c.age(now)
 	if c.Misdated != wasMisdated {
 		t.touch(c)
 	}
@@ -317,7 +319,7 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 	case suspect:
 		c.Quiet = c.Quiet || c.untraceable && t.doubts(c) && standing == stale && !c.restored
 		if c.message == nil {
-			t.end(c, Refused, c.refusal, now)
+			t.end(c, Refused, c.refusal+"; but it is from before the start, when other settings may have let it through", now)
 		} else if t.doubts(c) {
 			t.end(c, Unknown, "it is older than this card's record of commands", now)
 		} else {
@@ -325,6 +327,10 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 		}
 	case c.message == nil:
 		t.end(c, Refused, c.refusal, now)
+	case standing == fresh && !t.local && !c.Looked && c.untilDue(now) > 0:
+		if overtaken || c.untilDue(now) >= left {
+			t.end(c, Refused, "its timestamp is too far ahead of the centre's clock", now)
+		}
 	case standing == fresh:
 		c.ready = !c.ungauged
 	case standing == misdated && !c.Looked && !c.sawNobody:

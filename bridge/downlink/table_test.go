@@ -138,3 +138,33 @@ func TestACleanStopVouchesForOneRunOnly(t *testing.T) {
 		t.Errorf("the ledger still says stopped after %v", ops)
 	}
 }
+
+// A command that went sooner would look, to a card that is restored before its timestamp, like one sent after the start.
+func TestACommandWaitsForItsTimestamp(t *testing.T) {
+	t.Parallel()
+	const lead = 30 * time.Second
+	s := newSteps("central", extent{log: 1})
+	s.parts[0].behind = false
+	record := order(simEpoch.Add(lead), "set/a", "x")
+	a, _ := s.rules.read(0, &record)
+	a.after = 0
+	s.take(a, s.now())
+	for s.offer(onlinePump) == 0 && len(s.open) > 0 {
+		s.time += time.Second
+	}
+	if s.time != lead-skew || len(s.decided) > 0 {
+		t.Errorf("it was sent or ended after %v", s.time)
+	}
+}
+
+func TestACommandThatLooksNewClearsNoOther(t *testing.T) {
+	t.Parallel()
+	s := newSteps("central", extent{log: 1, end: 2})
+	s.parts[0].behind, s.time = false, 20*time.Second
+	s.read(0, 10*time.Second) // by a fast clock
+	s.offer(outlet.Subscriber{ID: "pump"})
+	s.read(1, -time.Second)
+	if s.offer(onlinePump); len(s.decided) != 1 || s.decided[0].Offset != 1 || s.decided[0].Outcome != Unknown {
+		t.Errorf("the second is not in doubt: %d were decided", len(s.decided))
+	}
+}

@@ -82,7 +82,7 @@ func (f *upstreamFeed) run(ctx context.Context) {
 	for backoff := firstBackoff; ctx.Err() == nil; {
 		if f.loan == nil || f.loan.Ended() {
 			f.loan.Close()
-			f.loan = f.lend(f.Mirror)
+			f.loan = f.set.options.Lend(f.Mirror)
 		}
 		began, longest, err := time.Now(), time.Second, errNoMirror
 		if f.loan != nil {

@@ -67,6 +67,12 @@ func (c *centre) startWithAWaitingCommand() (*brokertest.Broker, *node) {
 	return b, n
 }
 
+// pass moves the clocks of the centre and of a gateway.
+func (c *centre) pass(b *brokertest.Broker, d time.Duration) {
+	c.Clock.Advance(d)
+	b.Clock.Advance(d)
+}
+
 func (c *centre) send(key, value string, headers ...string) {
 	produce(c.t, c.Broker.Broker, order(c.Clock.Now(), key, value, headers...))
 }
@@ -91,8 +97,7 @@ func TestMissingTopicOutageAndSize(t *testing.T) {
 	c.link.SetMode(faultproxy.Down)
 	n.await("the outage", func(s Status) bool { return s.LinkDown && s.Problem != "" })
 	c.send("set/a", "late")
-	c.Clock.Advance(time.Hour)
-	b.Clock.Advance(time.Hour)
+	c.pass(b, time.Hour)
 	c.send("set/a", strings.Repeat("x", 65<<10))
 	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(time.Minute), "set/a", "from a clock that is ahead"))
 	c.send("set/a", "2")
@@ -276,8 +281,7 @@ func TestBacklogShowsAClockThatIsAhead(t *testing.T) {
 	c.link.SetMode(faultproxy.Down)
 	n.await("the outage", func(s Status) bool { return s.LinkDown })
 	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/a", "late"))
-	c.Clock.Advance(lead) // its timestamp is now the centre's time
-	b.Clock.Advance(lead)
+	c.pass(b, lead) // its timestamp is now the centre's time
 	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/b", "x"))
 	c.link.SetMode(faultproxy.Pass)
 	c.expect(Delivered, Expired, Refused)
@@ -293,9 +297,10 @@ func TestProducerWhoseClockIsKnownToBeAhead(t *testing.T) {
 	device := n.device("pump", "set/#")
 	c.send("set/a", "1") // once that has come, the gateway knows the time
 	obey(t, device, "1")
-	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/a", "2"))
-	obey(t, device, "2")
-	c.expect(Delivered, Delivered)
+	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/a", "x"))
+	if r := expectReceipts(t, c.Broker.Broker, Delivered, Refused)[1]; !strings.Contains(r.Reason, "too far ahead") {
+		t.Errorf("receipt %+v", r)
+	}
 	n.stop()
 
 	c.Clock.Advance(time.Second)
@@ -304,7 +309,7 @@ func TestProducerWhoseClockIsKnownToBeAhead(t *testing.T) {
 	b = b.Restart()
 	b.Clock.Advance(lead + time.Second)
 	device = c.start(b).reading().device("pump", "")
-	c.expect(Delivered, Delivered, Expired)
+	c.expect(Delivered, Refused, Expired)
 	c.send("set/a", "3") // the clock has been put right
 	obey(t, device, "3")
 }
