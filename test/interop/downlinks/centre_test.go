@@ -60,6 +60,7 @@ func TestDownlinks(t *testing.T) {
 	t.Run("problems", c.problems)
 	t.Run("unreadable receipts", c.unreadableReceipts)
 	t.Run("snapshot", c.snapshot)
+	t.Run("transactions", c.transactions)
 	t.Run("source", c.source)
 	t.Run("cluster", c.cluster)
 }

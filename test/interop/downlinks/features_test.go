@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kgo"
 
 	"ferry/bridge/downlink"
 	"ferry/bridge/mqtt/mqtttest"
@@ -208,6 +209,26 @@ downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish:
 	pump.Next()
 	obey(t, pump, "3")
 	c.expectReceipts(t, "kiln", downlink.Delivered, downlink.Unknown, downlink.Delivered)
+}
+
+func (c *centre) transactions(t *testing.T) {
+	t.Parallel()
+	c.createTopic(t, "commands.press", 1)
+	g := gateway.Start(t, c.mirror()+`
+node: {name: press}
+downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish: ["set/#"]}]`)
+	awaitReading(g, 1)
+	pump := subscribe(t, g.MQTTAddr, "pump", "set/#")
+	producer, err := kgo.NewClient(kgo.SeedBrokers(c.DirectAddr), kgo.TransactionalID("press"))
+	must(t, err)
+	defer producer.Close()
+	for _, payload := range []string{"aborted", "committed"} {
+		must(t, producer.BeginTransaction())
+		must(t, producer.ProduceSync(t.Context(), record("commands.press", "set/a", payload)).FirstErr())
+		must(t, producer.EndTransaction(t.Context(), payload == "committed"))
+	}
+	obey(t, pump, "committed")
+	c.expectReceipts(t, "press", downlink.Delivered)
 }
 
 // source has a source that hears all of its broker's traffic, the commands included.

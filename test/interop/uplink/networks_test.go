@@ -13,7 +13,11 @@ import (
 	"testing"
 	"time"
 
+	"github.com/twmb/franz-go/pkg/kgo"
+
 	"ferry/bridge/mirror"
+	"ferry/bridge/mqtt/mqtttest"
+	"ferry/bridge/mqtt/packet"
 	"ferry/internal/faultproxy"
 	"ferry/test/gateway"
 	"ferry/test/peers"
@@ -39,6 +43,7 @@ func TestProxiesAndOAuth(t *testing.T) {
 	options.AdvertisedHost = peers.ProxyOnlyHost
 	f.centre = startCentre(t, options)
 	t.Run("delivery", f.testDelivery)
+	t.Run("a command", f.testCommand)
 	t.Run("refusals", f.testRefusals)
 	t.Run("a token file", f.testTokenFile)
 	t.Run("the budget", f.testBudget)
@@ -112,6 +117,24 @@ func (f fenced) testDelivery(t *testing.T) {
 		drain(g)
 		expectNumbers(t, f.records(t, kind), sent+10)
 		f.expectNoSecrets(t, g)
+	}
+}
+
+// A downlink has connections of its own, which need the mirror's proxy and login too.
+func (f fenced) testCommand(t *testing.T) {
+	g := gateway.Start(t, f.config(through(f.proxies["socks5"].URL, "turnstile"), f.sasl(), `rename: "{node}.{topic}"`)+`
+node: {name: fenced}
+downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish: ["set/#"]}]`)
+	g.AwaitFinding("downlink", "upstream has no topic commands.fenced")
+	pump := mqtttest.Dial(t, g.MQTTAddr, packet.V311)
+	pump.Connect(mqtttest.Hello{ID: "pump"})
+	pump.Next()
+	pump.Subscribe("set/#", 1)
+	pump.Next()
+	f.createTopic(t, "commands.fenced", 1)
+	must(t, client(t, f.DirectAddr).ProduceSync(t.Context(), &kgo.Record{Topic: "commands.fenced", Key: []byte("set/a"), Value: []byte("1")}).FirstErr())
+	if p := pump.Next(); p.Payload != "1" {
+		t.Errorf("the pump got %v", p)
 	}
 }
 
