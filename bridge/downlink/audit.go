@@ -39,11 +39,15 @@ type auditor struct {
 }
 
 // audit looks for the receipt of a command that was in the topic before this run.
-func (f *upstreamFeed) audit(ctx context.Context, a *arrival) error {
+func (f *upstreamFeed) audit(ctx context.Context, a *arrival, doubted bool) error {
 	f.auditing.Lock()
 	defer f.auditing.Unlock()
 	au := &f.auditor
-	if from := max(a.Timestamp-auditSlack.Milliseconds(), 0); au.receipts == nil || from < au.from && au.horizon == 0 {
+	from := max(a.Timestamp-auditSlack.Milliseconds(), 0)
+	if doubted && !a.appendTime && !f.Retain { // it may have been refused long before its timestamp, which now looks new
+		from = 0
+	}
+	if au.receipts == nil || from < au.from && au.horizon == 0 {
 		if now := f.now(); now.Known { // the command's own time may be far ahead
 			from = max(min(from, now.Earliest.Add(-f.Expiry-auditSlack).UnixMilli()), 0)
 		}
@@ -174,9 +178,10 @@ func (f *upstreamFeed) lookBack(ctx context.Context, topic *upstream.Topic, exte
 	return err
 }
 
+// noteReceipt also takes those that this downlink wrote under another name. No two share a mirror, a topic and a source.
 func (f *upstreamFeed) noteReceipt(value []byte) {
 	var r Receipt
-	if json.Unmarshal(value, &r) == nil && f.isOwn(r.Node, r.Downlink, r.Topic) {
+	if json.Unmarshal(value, &r) == nil && r.Node == f.site && r.Topic == f.topic && (r.Downlink == f.Name || r.Mirror == f.Mirror && r.Source == f.Source) {
 		f.auditor.receipts[identity{r.Partition, r.Offset, r.Timestamp}] = struct{}{}
 		if r.GUID != "" {
 			f.auditor.guids[hashGUID([]byte(r.GUID))] = struct{}{}

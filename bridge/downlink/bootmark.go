@@ -60,16 +60,20 @@ func (m bootMark) read() (marked serial) {
 	return marked
 }
 
-// write replaces the mark, and leaves none if it cannot, since an earlier one would vouch for an old image.
+// write replaces the mark in one step, and leaves none if it cannot, since an earlier one would vouch for an old image.
 func (m bootMark) write(s serial) error {
-	_ = os.Remove(string(m))
+	next := string(m) + ".new"
+	_ = os.Remove(next)
 	// The folder may be open to all users, so what another has put there is not followed.
-	file, err := os.OpenFile(string(m), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
+	file, err := os.OpenFile(next, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err == nil {
+		_, err = file.Write(mustjson.Marshal(s))
+		err = cmp.Or(err, file.Close(), os.Rename(next, string(m)))
 	}
-	_, err = file.Write(mustjson.Marshal(s))
-	return cmp.Or(err, file.Close())
+	if err != nil {
+		_ = os.Remove(string(m))
+	}
+	return err
 }
 
 // compareMark is called between load and resume.

@@ -55,7 +55,7 @@ type syncedClock struct{ clock.Clock }
 
 func (syncedClock) Synchronised() bool { return true }
 
-func TestACommandOutlastsARestartOfTheNodeThatRunsItsDownlink(t *testing.T) {
+func TestACommandOutlastsACrashOfEachNodeInTurn(t *testing.T) {
 	t.Parallel()
 	up := kafkatest.Start(t, func(c *kafkatest.Config) {
 		c.Broker = func(o *broker.Options) { o.DefaultPartitions, o.DedupWindow, o.Clock = 1, 0, syncedClock{clock.System} }
@@ -79,16 +79,20 @@ func TestACommandOutlastsARestartOfTheNodeThatRunsItsDownlink(t *testing.T) {
 	nodes[leader].reading()
 	await(t, "the other nodes to be older than the doubt about the time", func() bool {
 		now := other.broker.Time().Bounds()
-		return now.Known && now.Mono-other.set.began > 2*now.Latest.Sub(now.Earliest)+time.Second
+		return now.Known && now.Mono-other.set.seniority.began() > 2*now.Latest.Sub(now.Earliest)+time.Second
 	})
 	produce(t, up.Broker.Broker, order(time.Now(), "set/a", "1"))
+	produced := clock.System.Mono()
 	nodes[leader].holds(1)
 
-	site.Node(leader).Cluster.HandOver(t.Context())
-	nodes[leader].stop()
-	site.Stop(leader)
-	nodes[site.Leader(broker.TopicReceipts, 0).NodeID()].reading()
-	startNode(t, site.Start(leader).Broker, config, central).reading()
+	for _, id := range []int32{leader%3 + 1, (leader+1)%3 + 1, leader} {
+		site.Kill(id)
+		nodes[id].stop()
+		nodes[id] = startNode(t, site.Start(id).Broker, config, central)
+		site.Settle()
+		await(t, "the node to inherit the seniority", func() bool { return nodes[id].set.seniority.began() < produced })
+	}
+	nodes[leader].reading()
 	produce(t, up.Broker.Broker, order(time.Now(), "set/a", "2"))
-	obey(t, other.device("pump", ""), "1", "2")
+	obey(t, nodes[leader%3+1].device("pump", ""), "1", "2")
 }

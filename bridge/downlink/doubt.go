@@ -52,13 +52,13 @@ func (t *table) audit(receipts map[identity]struct{}) {
 // suspects says whether an earlier life of this gateway, which the ledger does not know of, may have delivered c.
 func (t *table) suspects(c *command) bool {
 	p := t.parts[c.Partition]
-	return !c.cleared && (c.unaudited || t.doubts(c) || p != nil && c.Offset < p.UnprovenEnd)
+	return !c.cleared && (c.unaudited || t.doubts(c.identity) || p != nil && c.Offset < p.UnprovenEnd)
 }
 
-// doubts says whether the ledger is known to miss the life in which c came.
-func (t *table) doubts(c *command) bool {
-	p := t.parts[c.Partition]
-	return p != nil && c.Offset < p.DoubtEnd
+// doubts says whether the ledger is known to miss the life in which a command came.
+func (t *table) doubts(id identity) bool {
+	p := t.parts[id.Partition]
+	return p != nil && id.Offset < p.DoubtEnd
 }
 
 // liftDoubts ends a partition's doubts once each command in them is decided or cleared, or the next run would suspect the cleared ones again.
@@ -71,10 +71,10 @@ func (t *table) liftDoubts() {
 	}
 }
 
-// blindFor returns the moment after which a suspect must have been sent in order to be cleared, or never if it cannot be.
+// blindFor returns the moment after which a suspect must have been produced in order to be cleared, or never if it cannot be.
 func (t *table) blindFor(c *command) time.Duration {
 	switch {
-	case t.joinedAt != never && !c.unaudited && !t.doubts(c) && !c.Misdated:
+	case t.joinedAt != never && !c.unaudited && !t.doubts(c.identity) && !c.Misdated:
 		return t.joinedAt
 	case c.restored:
 		return never
@@ -82,7 +82,7 @@ func (t *table) blindFor(c *command) time.Duration {
 	return t.blindAt
 }
 
-// bornSinceBlind can go by the timestamp whatever the producer's clock, since no life sends a command before that time.
+// bornSinceBlind rules out an earlier delivery even if the producer's clock is fast, since no life sends a command more than skew before its timestamp.
 func (t *table) bornSinceBlind(c *command, now clock.Bounds) bool {
 	age, blind := since(c.Timestamp, now.Latest), t.blindFor(c)
 	return now.Known && blind != never && age+c.Lead < now.Mono-blind && age >= now.Mono-c.seen-skew

@@ -17,8 +17,8 @@
 //
 // A ledger that is missing, is a copy (place_linux.go), is behind its boot mark (bootmark.go), or lacks a start (starts.go)
 // or a receipt (audit.go) that the centre has, is in doubt. What the topic held before this run is then not delivered,
-// and gets the receipt unknown if it has had none. So it does unless the boot mark, or for an upstream topic a clean stop,
-// vouches for the ledger (doubt.go).
+// and gets the receipt unknown if it has had none. The same holds for any other ledger (doubt.go), unless its boot mark
+// vouches for it, or for an upstream topic a clean stop or the cluster's seniority (seniority.go).
 //
 // A local topic's position in broker/progress follows the ledger, and keeps every command that it may have to read again.
 //
@@ -27,7 +27,8 @@
 // through their outlets (remote.go). Desired state for the built-in broker is run by every node for itself.
 //
 // Locks are taken in this order: downlink.mu, or one of runner.feeding and upstreamFeed.auditing, which are held across I/O,
-// or remotePort.mu; then runner.mu or wire.mu. Outlets take those two under their own locks, so neither is held across a call to one.
+// or remotePort.mu; then runner.mu or wire.mu; then seniority.mu.
+// Outlets take runner.mu and wire.mu under their own locks, so neither is held across a call to one.
 package downlink
 
 import (
@@ -256,8 +257,6 @@ func (d *downlink) newRunner(held role) (*runner, error) {
 	r.table.resume(r.now())
 	if r.onCard { // nobody else has had this ledger meanwhile
 		r.table.blindAt = d.began
-	} else if d.Mirror != "" {
-		r.table.joinedAt = d.set.began
 	}
 	return r, err
 }
@@ -275,6 +274,18 @@ func (d *downlink) retire(r *runner) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	d.past.merge(r.table.counts)
+}
+
+func (d *downlink) openPorts(listener outlet.Listener) []outlet.Port {
+	ports := []outlet.Port{d.outlet.Open(listener)}
+	if d.onEachNode() {
+		return ports
+	}
+	peers := d.broker.Peers()
+	for _, node := range peers.IDs() {
+		ports = append(ports, openRemote(peers, node, d.service(), listener, d.set.seniority))
+	}
+	return ports
 }
 
 // nowhere is the outlet of a node that has no MQTT listener, or not that source.

@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"ferry/configs"
 	"ferry/internal/faultproxy"
 )
 
@@ -233,4 +234,40 @@ func TestRenamingADownlinkAndBackReplaysNothing(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestRemovingADownlinkLeavesAnotherOnItsTopicAlone(t *testing.T) {
+	t.Parallel()
+	c := newCentre(t).withTopic()
+	n := c.start(c.card())
+	other := c.config
+	other.Name, other.Source, other.Publish = "yard", "yard", []string{"yard/#"}
+	n.set.Reload([]configs.Downlink{c.config, other})
+	await(t, "both to read", func() bool { s := n.set.Status(); return s[0].Reading && s[1].Reading })
+	n.device("pump", "set/#").Disconnect()
+	c.send("set/a", "1")
+	n.holds(1)
+	c.expect(Refused)
+	n.set.Reload([]configs.Downlink{c.config})
+	obey(t, n.device("pump", ""), "1")
+	c.expect(Refused, Delivered)
+}
+
+func TestANewCardDoesNotDeliverWhatWasRefusedLongBeforeItsTimestamp(t *testing.T) {
+	t.Parallel()
+	const lead = 10 * time.Minute
+	c := newCentre(t).withTopic()
+	n := c.start(c.card()).reading()
+	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/a", "x"))
+	c.expect(Refused)
+	n.stop()
+	c.Clock.Advance(lead - 20*time.Second)
+	c.link.SetMode(faultproxy.Down)
+	b := c.card()
+	device := c.start(b).device("pump", "set/#")
+	c.pass(b, 30*time.Second)
+	c.send("set/a", "2")
+	c.link.SetMode(faultproxy.Pass)
+	obey(t, device, "2")
+	c.expect(Refused, Delivered)
 }

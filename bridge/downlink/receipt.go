@@ -30,6 +30,8 @@ const (
 type Receipt struct {
 	Node      string  `json:"node"`
 	Downlink  string  `json:"downlink"`
+	Mirror    string  `json:"mirror,omitempty"`
+	Source    string  `json:"source,omitempty"`
 	Topic     string  `json:"topic"`
 	Partition int32   `json:"partition"`
 	Offset    int64   `json:"offset"`
@@ -50,7 +52,7 @@ const (
 
 func (d *downlink) receiptOf(c *command) Receipt {
 	return Receipt{
-		Node: d.site, Downlink: d.Name, Topic: c.Topic, Partition: c.Partition, Offset: c.Offset, Timestamp: c.Timestamp,
+		Node: d.site, Downlink: d.Name, Mirror: d.Mirror, Source: d.Source, Topic: c.Topic, Partition: c.Partition, Offset: c.Offset, Timestamp: c.Timestamp,
 		GUID: c.GUID, MQTTTopic: c.MQTTTopic, Outcome: c.Outcome, Reason: c.Reason, Subscribers: c.Subscribers, Acknowledged: c.Acknowledged,
 	}
 }

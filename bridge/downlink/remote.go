@@ -26,12 +26,14 @@ type frame struct {
 	Withdraw uint64            `json:"withdraw,omitempty"`
 
 	// From the outlet.
-	Answer  *outlet.View  `json:"answer,omitempty"`
-	Error   string        `json:"error,omitempty"`
-	Changed bool          `json:"changed,omitempty"`
-	Settled uint64        `json:"settled,omitempty"`
-	Fate    outlet.Fate   `json:"fate,omitempty"`
-	Uptime  time.Duration `json:"uptime,omitempty"` // in the first frame
+	Answer  *outlet.View `json:"answer,omitempty"`
+	Error   string       `json:"error,omitempty"`
+	Changed bool         `json:"changed,omitempty"`
+	Settled uint64       `json:"settled,omitempty"`
+	Fate    outlet.Fate  `json:"fate,omitempty"`
+
+	// From both, in their first frames.
+	Seniority *time.Duration `json:"seniority,omitempty"`
 }
 
 // wire sends frames in order without making anyone wait. The table bounds what it holds.
@@ -111,7 +113,7 @@ func (w *wire) write(ctx context.Context) {
 }
 
 // serveOutlet lets another node's runner use this node's outlet. What is unsettled when the stream ends is withdrawn.
-func serveOutlet(running, streaming context.Context, stream broker.Stream, o outlet.Outlet, uptime time.Duration) {
+func serveOutlet(running, streaming context.Context, stream broker.Stream, o outlet.Outlet, senior *seniority) {
 	ctx, cancel := context.WithCancel(streaming)
 	defer cancel()
 	defer context.AfterFunc(running, cancel)()
@@ -119,7 +121,7 @@ func serveOutlet(running, streaming context.Context, stream broker.Stream, o out
 		return
 	}
 	w := newWire(stream)
-	w.send(frame{Changed: true, Uptime: uptime}) // tells the runner that this node is ready
+	w.send(senior.frame())
 	port := o.Open(w)
 	defer port.Close()
 	var expected []*outlet.Message
@@ -130,8 +132,11 @@ func serveOutlet(running, streaming context.Context, stream broker.Stream, o out
 		}
 		w.send(f)
 	}
+	w.Changed() // tells the runner that this node is ready
 	w.run(ctx, func(f frame) {
 		switch {
+		case f.Seniority != nil:
+			senior.inherit(*f.Seniority)
 		case f.Look != nil:
 			answer(port.Look(ctx, f.Look))
 		case f.Expect:
@@ -152,11 +157,11 @@ func serveOutlet(running, streaming context.Context, stream broker.Stream, o out
 
 // remotePort is a port of another node's outlet.
 type remotePort struct {
-	listener outlet.Listener
-	stop     func()
-	running  sync.WaitGroup
-	looked   *visit             // where the latest Look was answered
-	uptime   chan time.Duration // gets the node's, or zero if it is out of reach
+	listener  outlet.Listener
+	stop      func()
+	running   sync.WaitGroup
+	looked    *visit // where the latest Look was answered
+	seniority *seniority
 
 	mu    sync.Mutex
 	visit *visit // nil while the node is out of reach
@@ -170,9 +175,9 @@ type visit struct {
 	out     map[uint64]bool // the handovers that are unsettled; nil once the stream has ended
 }
 
-func openRemote(peers broker.Peers, node int32, service string, listener outlet.Listener) *remotePort {
+func openRemote(peers broker.Peers, node int32, service string, listener outlet.Listener, senior *seniority) outlet.Port {
 	ctx, stop := context.WithCancel(context.Background())
-	p := &remotePort{listener: listener, stop: stop, uptime: make(chan time.Duration, 1)}
+	p := &remotePort{listener: listener, stop: stop, seniority: senior}
 	p.running.Go(func() {
 		for ctx.Err() == nil {
 			opening, cancel := context.WithTimeout(ctx, 5*answerTime)
@@ -181,28 +186,22 @@ func openRemote(peers broker.Peers, node int32, service string, listener outlet.
 			if err == nil {
 				p.serve(ctx, stream)
 			}
-			p.offerUptime(0)
 			clock.Sleep(ctx, 250*time.Millisecond)
 		}
 	})
 	return p
 }
 
-func (p *remotePort) offerUptime(uptime time.Duration) {
-	select {
-	case p.uptime <- uptime:
-	default:
-	}
-}
-
 func (p *remotePort) serve(ctx context.Context, stream broker.Stream) {
 	v := &visit{wire: newWire(stream), answers: make(chan frame, 1), ended: make(chan struct{}), out: map[uint64]bool{}}
+	v.send(p.seniority.frame())
 	v.run(ctx, func(f frame) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		p.visit = v
-		p.offerUptime(f.Uptime)
 		switch {
+		case f.Seniority != nil:
+			p.seniority.inherit(*f.Seniority)
 		case f.Answer != nil && len(v.answers) == 0:
 			v.answers <- f
 		case f.Changed:

@@ -128,12 +128,11 @@ func (r *runner) awaitRoom(ctx context.Context, unsurveyed map[int32]int64) erro
 
 // run returns when ctx ends, or a write fails. The next runner goes on from the ledger, as after a crash.
 func (r *runner) run(ctx context.Context, feed func(context.Context)) error {
-	others := r.openPorts()
+	r.ports = r.openPorts(r)
 	var helpers sync.WaitGroup
 	helping, stop := context.WithCancel(ctx)
 	helpers.Go(func() { feed(helping) })
 	helpers.Go(func() { r.writeReceipts(helping) })
-	r.askUptimes(ctx, others)
 	err := r.deliver(ctx)
 	stop()
 	helpers.Wait()
@@ -148,40 +147,11 @@ func (r *runner) run(ctx context.Context, feed func(context.Context)) error {
 	return err
 }
 
-func (r *runner) openPorts() (others []*remotePort) {
-	r.ports = []outlet.Port{r.outlet.Open(r)}
-	if r.onEachNode() {
-		return nil
-	}
-	peers := r.broker.Peers()
-	for _, node := range peers.IDs() {
-		port := openRemote(peers, node, r.service(), r)
-		r.ports, others = append(r.ports, port), append(others, port)
-	}
-	return others
-}
-
-// askUptimes lets the node that has run longest vouch for a cluster's ledger, so that a rolling restart puts nothing in doubt.
-func (r *runner) askUptimes(ctx context.Context, others []*remotePort) {
-	if r.Mirror == "" || r.Retain {
-		return
-	}
-	ctx, cancel := context.WithTimeout(ctx, answerTime)
-	defer cancel()
-	var asking sync.WaitGroup
-	for _, port := range others {
-		asking.Go(func() {
-			select {
-			case uptime := <-port.uptime:
-				r.update(func(t *table) { t.joinedAt = min(t.joinedAt, r.now().Mono-uptime) })
-			case <-ctx.Done():
-			}
-		})
-	}
-	asking.Wait()
-}
-
 func (r *runner) deliver(ctx context.Context) error {
+	bySeniority := !r.onCard && r.Mirror != ""
+	if bySeniority {
+		r.set.seniority.await(ctx)
+	}
 	saved := time.Now().Add(-saveEvery)
 	timer := time.NewTimer(0)
 	defer timer.Stop()
@@ -194,6 +164,9 @@ func (r *runner) deliver(ctx context.Context) error {
 		}
 		r.mu.Lock()
 		all := time.Since(saved) >= saveEvery
+		if bySeniority {
+			r.table.joinedAt = r.set.seniority.began()
+		}
 		topics := r.table.review(r.now())
 		r.table.looking(topics)
 		r.mu.Unlock()

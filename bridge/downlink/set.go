@@ -38,11 +38,10 @@ type Options struct {
 
 // Set is a gateway's running downlinks. Reload and Close are for one goroutine.
 type Set struct {
-	options    Options
-	downlinks  atomic.Pointer[[]*downlink]
-	configured atomic.Pointer[[]configs.Downlink] // is ahead of downlinks during a reload
-	began      time.Duration                      // monotonic
-	startEnds  sync.Map                           // see endAtStart
+	options   Options
+	downlinks atomic.Pointer[[]*downlink]
+	seniority *seniority
+	startEnds sync.Map // see endAtStart
 	// stopForgetting returns once the last reload's forgetReaders has.
 	stopForgetting func()
 }
@@ -64,7 +63,7 @@ func specOf(d configs.Downlink, site string) progress.Spec {
 
 // Start runs the downlinks until Close.
 func Start(options Options) *Set {
-	s := &Set{options: options, began: options.Broker.Clock().Mono(), stopForgetting: func() {}}
+	s := &Set{options: options, seniority: newSeniority(options.Broker.Clock()), stopForgetting: func() {}}
 	s.downlinks.Store(new([]*downlink))
 	ctx, cancel := context.WithTimeout(context.Background(), stopTime)
 	defer cancel()
@@ -87,7 +86,6 @@ func (s *Set) Reload(downlinks []configs.Downlink) {
 		}
 	}
 	stopping.Wait()
-	s.configured.Store(&downlinks)
 	s.distrustRemoved(downlinks)
 	for i, config := range downlinks {
 		if next[i] != nil {
@@ -107,7 +105,7 @@ func (s *Set) Reload(downlinks []configs.Downlink) {
 	s.stopForgetting = launch(func(ctx context.Context) { forgetReaders(ctx, s.options.Broker.Progress()) })
 }
 
-// distrustRemoved lets nothing on this machine vouch for the ledger of a downlink that has left the configuration,
+// distrustRemoved treats a downlink that has left the configuration as after a boot,
 // since one of another name may deliver its commands before it comes back.
 func (s *Set) distrustRemoved(downlinks []configs.Downlink) {
 	s.dropMarksExcept(downlinks)
@@ -116,13 +114,6 @@ func (s *Set) distrustRemoved(downlinks []configs.Downlink) {
 			s.startEnds.Delete(key)
 		}
 	}
-}
-
-// isOwn says whether a start or a receipt at the centre is this downlink's, perhaps under a name that it had for a while.
-func (d *downlink) isOwn(node, name, topic string) bool {
-	return node == d.site && topic == d.topic && !slices.ContainsFunc(*d.set.configured.Load(), func(other configs.Downlink) bool {
-		return other.Name == name && name != d.Name && other.TopicFor(d.site) == topic
-	})
 }
 
 // launch runs a function in the background. stop ends its context and waits for it.
@@ -187,7 +178,7 @@ func (d *downlink) start() {
 		d.session = d.broker.Progress().Reader(specOf(d.Downlink, d.site).ID()).Open(ctx, nil)
 	}
 	d.broker.Peers().Handle(d.service(), func(stream context.Context, from broker.Stream) {
-		serveOutlet(ctx, stream, from, d.outlet, d.broker.Clock().Mono()-d.set.began)
+		serveOutlet(ctx, stream, from, d.outlet, d.set.seniority)
 	})
 	origins := d.findOrigins(nil, never)
 	running.Go(func() { d.supervise(ctx, origins) })

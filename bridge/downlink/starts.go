@@ -28,6 +28,7 @@ type startRecord struct {
 	Node     string `json:"node"`
 	Downlink string `json:"downlink"`
 	Topic    string `json:"topic"`
+	Source   string `json:"source,omitempty"`
 }
 
 // register leaves a record of this run at the centre, before the run delivers anything. An image of the card
@@ -93,7 +94,9 @@ func (f *upstreamFeed) compareStarts(ctx context.Context, topic *upstream.Topic)
 	if !unknown {
 		_, err := f.scan(ctx, topic, 0, known.Next, toTheEnd, func(r *batch.Record) {
 			var other startRecord
-			unknown = unknown || json.Unmarshal(r.Value, &other) == nil && f.isOwn(other.Node, other.Downlink, other.Topic)
+			if json.Unmarshal(r.Value, &other) == nil && other.Node == f.site && other.Topic == f.topic {
+				unknown = unknown || other.Downlink == f.Name || other.Source == f.Source // it may have had another name
+			}
 		})
 		if errors.Is(err, kerr.OffsetOutOfRange) {
 			unknown = true
@@ -112,10 +115,11 @@ func (f *upstreamFeed) writeStart(ctx context.Context, topic *upstream.Topic) er
 	if err != nil {
 		return err
 	}
+	record := mustjson.Marshal(startRecord{f.site, f.Name, f.topic, f.Source}) // also the key, so that compaction keeps each kind
 	var b batch.Builder
 	b.Start(nil, 0)
 	// It has no timestamp, so that a wrong clock cannot have it refused.
-	b.Add(&batch.Record{Timestamp: -1, Key: []byte(f.site + "/" + f.Name + "/" + f.topic), Value: mustjson.Marshal(startRecord{f.site, f.Name, f.topic})})
+	b.Add(&batch.Record{Timestamp: -1, Key: record, Value: record})
 	payload := batch.Batch(b.Finish())
 	payload.Seal()
 	response, err := conn.Produce(topic.Name, 0, payload).Wait(ctx)

@@ -51,7 +51,7 @@ type table struct {
 	unsavedStart bool
 	survey       *survey       // nil unless desired state has filled the table
 	blindAt      time.Duration // from then on, no earlier life of this gateway can have delivered anything
-	joinedAt     time.Duration // from then on, some node has seen that the cluster's ledger was not put back; otherwise never
+	joinedAt     time.Duration // when the cluster's seniority began, if that vouches for the ledger; otherwise never
 	settleAt     time.Duration
 
 	handovers    map[uint64]*command
@@ -84,6 +84,7 @@ type command struct {
 	cleared          bool // no earlier life can have delivered it
 	ungauged         bool // a later command of its backlog may yet show that its producer's clock is ahead
 	ready            bool
+	early            bool // it waits for its timestamp
 	sawNobody        bool
 	changed          bool
 
@@ -100,7 +101,7 @@ type extent struct {
 	// first is where to begin without a ledger, and unused says that nobody can have delivered from there on.
 	first  int64
 	unused bool
-	// endAtStart follows what may have been there before this process started.
+	// endAtStart is where the partition ended when it was first seen: a local one by this process, and otherwise by this feed.
 	endAtStart int64
 }
 
@@ -141,7 +142,8 @@ func (t *table) begin(extents []extent) (from []int64) {
 		t.reach(e.partition, e.start)
 		p.behind, from = true, append(from, p.read)
 	}
-	if t.begun = true; t.start.Stopped {
+	t.begun = true
+	if t.start.Stopped {
 		t.start.Stopped, t.unsavedStart = false, true
 	}
 	t.lapseSurvey()
@@ -259,7 +261,7 @@ func (t *table) review(now clock.Bounds) (topics []string) {
 	}
 	t.gaugeBacklog(now)
 	for _, c := range slices.Backward(t.open) {
-		c.ready = false
+		c.ready, c.early = false, false
 		if c.ending == "" && t.retain {
 			t.judgeDesired(c, behind, now)
 		} else if c.ending == "" {
@@ -317,10 +319,10 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 	case suspect && !overtaken && !now.Known && standing != stale && t.blindFor(c) != never:
 		t.undated++
 	case suspect:
-		c.Quiet = c.Quiet || c.untraceable && t.doubts(c) && standing == stale && !c.restored
+		c.Quiet = c.Quiet || c.untraceable && t.doubts(c.identity) && standing == stale && !c.restored
 		if c.message == nil {
 			t.end(c, Refused, c.refusal+"; but it is from before the start, when other settings may have let it through", now)
-		} else if t.doubts(c) {
+		} else if t.doubts(c.identity) {
 			t.end(c, Unknown, "it is older than this card's record of commands", now)
 		} else {
 			t.end(c, Unknown, "it is from before the start, and the gateway cannot rule out that its card is an old image", now)
@@ -328,9 +330,7 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 	case c.message == nil:
 		t.end(c, Refused, c.refusal, now)
 	case standing == fresh && !t.local && !c.Looked && c.untilDue(now) > 0:
-		if overtaken || c.untilDue(now) >= left {
-			t.end(c, Refused, "its timestamp is too far ahead of the centre's clock", now)
-		}
+		t.judgeEarly(c, left, overtaken, now)
 	case standing == fresh:
 		c.ready = !c.ungauged
 	case standing == misdated && !c.Looked && !c.sawNobody:
@@ -350,6 +350,17 @@ func (t *table) judgeAction(c *command, due map[string]bool, now clock.Bounds) {
 	}
 }
 
+func (t *table) judgeEarly(c *command, left time.Duration, overtaken bool, now clock.Bounds) {
+	switch {
+	case c.untilDue(now) >= left:
+		t.end(c, Refused, "its timestamp is too far ahead of the centre's clock", now)
+	case overtaken:
+		t.end(c, Refused, "its timestamp is ahead of the centre's clock, and a later command was due", now)
+	default:
+		c.early = true
+	}
+}
+
 // makeRoom keeps one absent or stuck device from holding up all others, at the cost of the oldest commands of the busiest topic.
 func (t *table) makeRoom(now clock.Bounds) {
 	if !t.pressed || t.retain || t.freesRoom() || len(t.open) == 0 || now.Mono-max(t.progressAt, t.open[0].seen) < maxStandstill {
@@ -357,7 +368,7 @@ func (t *table) makeRoom(now clock.Bounds) {
 	}
 	counts, busiest := map[string]int{}, ""
 	for _, c := range t.open {
-		if c.ready {
+		if c.ready || c.early {
 			counts[c.message.Topic]++
 			if counts[c.message.Topic] > counts[busiest] {
 				busiest = c.message.Topic
@@ -366,7 +377,7 @@ func (t *table) makeRoom(now clock.Bounds) {
 	}
 	left := (counts[busiest] + 7) / 8
 	for _, c := range t.open {
-		if left > 0 && c.ready && c.message.Topic == busiest {
+		if left > 0 && (c.ready || c.early) && c.message.Topic == busiest {
 			t.end(c, Refused, "too many commands were waiting", now)
 			left--
 			t.pressed = false // so that no more are refused before the feed has tried the room that this makes

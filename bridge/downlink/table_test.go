@@ -29,11 +29,15 @@ func (s *steps) now() clock.Bounds {
 	return clock.Bounds{Mono: s.time, Known: true, Earliest: simEpoch.Add(s.time), Latest: simEpoch.Add(s.time)}
 }
 
-func (s *steps) read(offset int64, stamped time.Duration) {
-	record := order(simEpoch.Add(stamped), "set/a", "x")
+func (s *steps) read(offset int64, stamped time.Duration) { s.give(offset, "set/a", stamped, never) }
+
+// give reads a command that the log did not have at the moment after, and reports whether there was room.
+func (s *steps) give(offset int64, topic string, stamped, after time.Duration) bool {
+	record := order(simEpoch.Add(stamped), topic, "x")
 	record.Offset = offset
 	a, _ := s.rules.read(0, &record)
-	s.take(a, s.now())
+	a.after = after
+	return s.take(a, s.now())
 }
 
 // offer returns how many commands go to these subscribers.
@@ -145,10 +149,7 @@ func TestACommandWaitsForItsTimestamp(t *testing.T) {
 	const lead = 30 * time.Second
 	s := newSteps("central", extent{log: 1})
 	s.parts[0].behind = false
-	record := order(simEpoch.Add(lead), "set/a", "x")
-	a, _ := s.rules.read(0, &record)
-	a.after = 0
-	s.take(a, s.now())
+	s.give(0, "set/a", lead, 0)
 	for s.offer(onlinePump) == 0 && len(s.open) > 0 {
 		s.time += time.Second
 	}
@@ -166,5 +167,19 @@ func TestACommandThatLooksNewClearsNoOther(t *testing.T) {
 	s.read(1, -time.Second)
 	if s.offer(onlinePump); len(s.decided) != 1 || s.decided[0].Offset != 1 || s.decided[0].Outcome != Unknown {
 		t.Errorf("the second is not in doubt: %d were decided", len(s.decided))
+	}
+}
+
+func TestCommandsThatWaitForTheirTimestampMakeRoom(t *testing.T) {
+	t.Parallel()
+	s := newSteps("central", extent{log: 1})
+	s.parts[0].behind = false
+	for offset := range int64(maxCommands) {
+		s.give(offset, "set/a", 50*time.Second, 0)
+	}
+	s.time = maxStandstill
+	taken := s.give(maxCommands, "set/b", s.time, s.time)
+	if s.review(s.now()); taken || len(s.decided) != maxCommands/8 {
+		t.Errorf("%d gave way", len(s.decided))
 	}
 }

@@ -279,10 +279,10 @@ func (f *upstreamFeed) describeArrival(ctx context.Context, c *cursor, b batch.B
 		a.after = c.after
 	}
 	f.mu.Lock()
-	inherited := f.table.inherits(a.identity)
+	inherited, doubted := f.table.inherits(a.identity), f.table.doubts(a.identity)
 	f.mu.Unlock()
 	if !inherited {
 		return nil
 	}
-	return f.audit(ctx, a)
+	return f.audit(ctx, a, doubted)
 }

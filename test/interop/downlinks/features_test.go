@@ -147,14 +147,9 @@ downlinks:
 // unreadableReceipts starts an old image of a card where the centre's receipts cannot give it away.
 func (c *centre) unreadableReceipts(t *testing.T) {
 	t.Parallel()
-	c.createTopic(t, "commands.mill", 1)
 	c.createTopic(t, "mill.ferry-receipts", 1)
 	peers.Restrict(t, c.admin, "mill.ferry-receipts", kadm.OpWrite)
-	g := gateway.Start(t, c.mirror()+`
-node: {name: mill}
-downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish: ["set/#"]}]`)
-	awaitReading(g, 1)
-	subscribe(t, g.MQTTAddr, "pump", "set/#")
+	g, _ := c.startSite(t, "mill")
 	g.Stop()
 	image := takeImage(t, g)
 	for _, payload := range []string{"1", "2"} {
@@ -176,15 +171,20 @@ downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish:
 	}
 }
 
+// startSite returns a gateway that reads commands.<name>, and a pump that subscribes to them.
+func (c *centre) startSite(t *testing.T, name string) (*gateway.Gateway, *mqtttest.Client) {
+	c.createTopic(t, "commands."+name, 1)
+	g := gateway.Start(t, c.mirror()+`
+node: {name: `+name+`}
+downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish: ["set/#"]}]`)
+	awaitReading(g, 1)
+	return g, subscribe(t, g.MQTTAddr, "pump", "set/#")
+}
+
 // snapshot puts back an image of a running gateway, whose later life has left neither a receipt nor a start at the centre.
 func (c *centre) snapshot(t *testing.T) {
 	t.Parallel()
-	c.createTopic(t, "commands.kiln", 1)
-	g := gateway.Start(t, c.mirror()+`
-node: {name: kiln}
-downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish: ["set/#"]}]`)
-	awaitReading(g, 1)
-	pump := subscribe(t, g.MQTTAddr, "pump", "set/#")
+	g, pump := c.startSite(t, "kiln")
 	c.send(t, "commands.kiln", "set/a", "1")
 	obey(t, pump, "1")
 	c.expectReceipts(t, "kiln", downlink.Delivered)
@@ -213,12 +213,7 @@ downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish:
 
 func (c *centre) transactions(t *testing.T) {
 	t.Parallel()
-	c.createTopic(t, "commands.press", 1)
-	g := gateway.Start(t, c.mirror()+`
-node: {name: press}
-downlinks: [{name: commands, mirror: central, topic: "commands.{node}", publish: ["set/#"]}]`)
-	awaitReading(g, 1)
-	pump := subscribe(t, g.MQTTAddr, "pump", "set/#")
+	_, pump := c.startSite(t, "press")
 	producer, err := kgo.NewClient(kgo.SeedBrokers(c.DirectAddr), kgo.TransactionalID("press"))
 	must(t, err)
 	defer producer.Close()
