@@ -271,3 +271,23 @@ func TestANewCardDoesNotDeliverWhatWasRefusedLongBeforeItsTimestamp(t *testing.T
 	obey(t, device, "2")
 	c.expect(Refused, Delivered)
 }
+
+func TestANameThatIsReusedForAnotherSourceHidesNoDelivery(t *testing.T) {
+	t.Parallel()
+	c := newCentre(t).withTopic()
+	b, other := c.card(), c.config
+	n := c.start(b).reading()
+	device := n.device("pump", "set/#")
+	other.Name = "setpoints"
+	n.set.Reload([]configs.Downlink{other})
+	n.reading()
+	c.send("set/a", "1")
+	obey(t, device, "1")
+	c.expect(Delivered)
+	c.pass(b, 5*time.Second)
+	other.Source, other.Publish = "yard", []string{"yard/#"}
+	n.set.Reload([]configs.Downlink{c.config, other})
+	n.reading()
+	c.send("set/a", "2")
+	obey(t, device, "2")
+}
