@@ -128,7 +128,7 @@ func TestSnapshotReplaysNothingThoughTheCentreHasNoTraceOfIt(t *testing.T) {
 			c.pass(b, time.Second)
 			b = putBack(t, b, snapshot, c.mirror)
 			// A clean stop before the first contact must not vouch for the snapshot.
-			c.start(b).await("the outage", func(s Status) bool { return s.LinkDown }).stop()
+			c.start(b).cutOff().stop()
 			c.link.SetMode(faultproxy.Pass)
 			device = c.start(b).reading().device("pump", "")
 			c.send("set/a", "3")
@@ -152,7 +152,7 @@ func TestCommandsOutlastAKillAndACleanReboot(t *testing.T) {
 			}
 			if name == "kill, outage and reboot" {
 				c.link.SetMode(faultproxy.Down)
-				c.start(b).await("the outage", func(s Status) bool { return s.LinkDown }).stop()
+				c.start(b).cutOff().stop()
 				c.link.SetMode(faultproxy.Pass)
 			}
 			if name != "kill" {

@@ -1,12 +1,11 @@
 package downlink
 
 import (
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	"ferry/broker"
-	"ferry/storage"
 	"ferry/storage/batch"
 )
 
@@ -16,14 +15,8 @@ func TestCommandsOvertakeABacklogUnderARateLimit(t *testing.T) {
 	c := newCentre(t).withTopic()
 	c.mirror.RateLimit = 10_000
 	b := c.card()
-	topic, err := b.EnsureTopic(t.Context(), "readings")
-	must(t, err)
-	backlog := make([]broker.Message, readings)
-	for i := range backlog {
-		backlog[i] = broker.Message{Partition: topic.Partition(0), Record: batch.Record{Timestamp: b.Clock.Now().UnixMilli(), Value: make([]byte, 1000)}}
-	}
-	commit, err := b.Append(t.Context(), backlog)
-	must(t, storage.Await(t.Context(), commit, err))
+	reading := batch.Record{Timestamp: b.Clock.Now().UnixMilli(), Value: make([]byte, 1000)}
+	produceTo(t, b.Broker, "readings", slices.Repeat([]batch.Record{reading}, readings)...)
 	device := c.start(b).reading().device("pump", "set/#")
 	drained := func() int64 {
 		if topic := c.Topic("readings"); topic != nil {

@@ -143,6 +143,10 @@ func (n *node) reading() *node {
 	return n.await("the downlink to read", func(s Status) bool { return s.Reading })
 }
 
+func (n *node) cutOff() *node {
+	return n.await("the outage", func(s Status) bool { return s.LinkDown })
+}
+
 // holds waits until so many commands have been addressed and stored.
 func (n *node) holds(count int) {
 	n.t.Helper()
@@ -196,7 +200,12 @@ func order(at time.Time, key, value string, headers ...string) batch.Record {
 
 func produce(t *testing.T, b *broker.Broker, records ...batch.Record) {
 	t.Helper()
-	topic, err := b.EnsureTopic(t.Context(), topicName)
+	produceTo(t, b, topicName, records...)
+}
+
+func produceTo(t *testing.T, b *broker.Broker, name string, records ...batch.Record) {
+	t.Helper()
+	topic, err := b.EnsureTopic(t.Context(), name)
 	must(t, err)
 	var messages []broker.Message
 	for _, r := range records {

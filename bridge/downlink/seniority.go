@@ -13,10 +13,10 @@ import (
 type seniority struct {
 	clock clock.Clock
 	heard chan struct{} // closed once another node has told its own
+	first sync.Once
 
 	mu    sync.Mutex
 	since time.Duration // monotonic, and negative if it is before this process
-	told  bool
 }
 
 func newSeniority(c clock.Clock) *seniority {
@@ -37,10 +37,7 @@ func (s *seniority) inherit(length time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.since = min(s.since, s.clock.Mono()-length)
-	if !s.told {
-		s.told = true
-		close(s.heard)
-	}
+	s.first.Do(func() { close(s.heard) })
 }
 
 // await gives a node that has just started a moment to hear from another.

@@ -76,16 +76,16 @@ func Start(options Options) *Set {
 // These go on from their ledgers, so a command that waits is judged by the new keys.
 func (s *Set) Reload(downlinks []configs.Downlink) {
 	before, next := *s.downlinks.Load(), make([]*downlink, len(downlinks))
-	var stopping sync.WaitGroup
+	var leaving []*downlink
 	for _, d := range before {
 		i := slices.IndexFunc(downlinks, func(config configs.Downlink) bool { return reflect.DeepEqual(config, d.Downlink) })
 		if i >= 0 && len(before) == len(downlinks) {
 			next[i] = d
 		} else {
-			stopping.Go(d.stop)
+			leaving = append(leaving, d)
 		}
 	}
-	stopping.Wait()
+	stopAll(leaving)
 	s.distrustRemoved(downlinks)
 	for i, config := range downlinks {
 		if next[i] != nil {
@@ -103,6 +103,15 @@ func (s *Set) Reload(downlinks []configs.Downlink) {
 	s.downlinks.Store(&next)
 	s.stopForgetting()
 	s.stopForgetting = launch(func(ctx context.Context) { forgetReaders(ctx, s.options.Broker.Progress()) })
+}
+
+// stopAll stops them side by side, since each may wait for acknowledgements and for the card.
+func stopAll(downlinks []*downlink) {
+	var stopping sync.WaitGroup
+	for _, d := range downlinks {
+		stopping.Go(d.stop)
+	}
+	stopping.Wait()
 }
 
 // distrustRemoved treats a downlink that has left the configuration as after a boot,
@@ -144,11 +153,7 @@ func forgetReaders(ctx context.Context, table *progress.Table) {
 
 // Close stops the downlinks. Call it before closing their outlets and mirrors.
 func (s *Set) Close() {
-	var stopping sync.WaitGroup
-	for _, d := range *s.downlinks.Load() {
-		stopping.Go(d.stop)
-	}
-	stopping.Wait()
+	stopAll(*s.downlinks.Load())
 	s.downlinks.Store(new([]*downlink))
 	s.stopForgetting()
 }

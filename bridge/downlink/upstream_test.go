@@ -212,10 +212,8 @@ func TestCommandThatJustMissesAFetch(t *testing.T) {
 
 func TestANewCardKnowsARepeatOfWhatItDoesNotLookAt(t *testing.T) {
 	t.Parallel()
-	c := newCentre(t)
+	c := newCentre(t).withTopic()
 	c.config.Topic = topicName
-	_, err := c.EnsureTopic(t.Context(), topicName)
-	must(t, err)
 	n := c.start(c.card()).reading()
 	c.send("set/a", "1", "ferry-to", "gw", "ferry-guid", "one")
 	c.expect(NoSubscriber)
@@ -279,7 +277,7 @@ func TestBacklogShowsAClockThatIsAhead(t *testing.T) {
 	c.expect(Delivered)
 
 	c.link.SetMode(faultproxy.Down)
-	n.await("the outage", func(s Status) bool { return s.LinkDown })
+	n.cutOff()
 	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/a", "late"))
 	c.pass(b, lead) // its timestamp is now the centre's time
 	produce(t, c.Broker.Broker, order(c.Clock.Now().Add(lead), "set/b", "x"))
